@@ -1,0 +1,1 @@
+"""DoRA and LoRA adapters: checkpoints, the norm, the batched operator and merging."""

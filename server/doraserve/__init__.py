@@ -1,0 +1,1 @@
+"""Serve many DoRA and LoRA adapters from one frozen model."""

@@ -1,0 +1,1 @@
+"""Which tokens of which requests run in each step. Integers only."""
