@@ -52,7 +52,7 @@ class Adapter:
         if path in self.token_rows:
             ids, rows = self.token_rows[path]
             grown = torch.zeros(self.vocab_size, rows.shape[1])
-            grown[: len(value)] = value
+            grown[: len(value)] = value.cpu()
             return grown.index_copy_(0, ids, rows.float())
         if path in self.updates:
             layer, update = base.layout.layers[path], self.updates[path].to(value.device)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dora_adapters.device import Device
 from dora_adapters.dora import Update, projected
 from dora_adapters.packed import PackedAdapter
 
@@ -59,13 +60,13 @@ class AdapterRows:
     tiles: Tensor
 
 
-class Operator:
+class Operator(Device):
     """Linear layers over a batch whose rows have different adapters, or none."""
 
     tile_rows = 16
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
+        super().__init__(device)
         self.dtype = dtype
         self.activation_dtype = dtype
 
@@ -114,8 +115,7 @@ class Operator:
         return words
 
     def rows(self, segments: Sequence[Segment]) -> AdapterRows:
-        tiles = torch.tensor(self.tiles(segments))
-        return AdapterRows(segments, tiles.to(self.device, non_blocking=True))
+        return AdapterRows(segments, self.send(self.tiles(segments)))
 
     def stack(
         self, weights: Sequence[Tensor], biases: Sequence[Tensor | None], first_site: int
@@ -124,7 +124,7 @@ class Operator:
         bias = None
         if any(part is not None for part in biases):
             pairs = zip(weights, biases, strict=True)
-            bias = torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in pairs])
+            bias = torch.cat([(w.new_zeros(len(w)) if b is None else b).detach() for w, b in pairs])
             bias = bias.to(self.device, self.activation_dtype)
         bounds = (0, *accumulate(len(weight) for weight in weights))
         weight = self.pack_weight(torch.cat([weight.to(self.device) for weight in weights]))

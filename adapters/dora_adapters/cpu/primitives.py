@@ -44,7 +44,7 @@ MACHINE_TYPES = {
     Words: types.CPointer(types.int64),
     Bytes: types.CPointer(types.uint8),
 }
-I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
+I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 # Sums may be reordered, so that they vectorise. NaN and infinity keep their meaning.
 OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 # Numba's cache notices a change to a kernel's own file, but not to the files that it draws on.
@@ -140,6 +140,8 @@ from_bits: Callable[[Any], Float] = primitive(
     types.float32, lambda b, bits: b.bitcast(b.trunc(bits, I32), F32)
 )
 to_bits: Callable[[Float], int] = primitive(types.int32, lambda b, value: b.bitcast(value, I32))
+_as_halves = primitive(types.CPointer(types.int16), lambda b, p: b.bitcast(p, I16.as_pointer()))
+_float16_bits = primitive(types.int16, lambda b, x: b.bitcast(b.fptrunc(x, ir.HalfType()), I16))
 _larger = primitive(
     types.float32,
     lambda b, x, y: call_named(b, "llvm.maxnum.f32", F32, x, y, fastmath=("nnan", "nsz")),
@@ -163,6 +165,18 @@ def exp(x: Float) -> Float:
     c6, c5, c4, c3, c2, c1, c0 = EXP2_SERIES
     series = (((((c6 * f + c5) * f + c4) * f + c3) * f + c2) * f + c1) * f + c0
     return ZERO if vanishes else series * from_bits((np.int32(whole) + 127) << 23)
+
+
+@inlined
+def store_as(memory: Bytes, index: int, value: Float, size: int, is_brain: bool) -> None:
+    """Round `value` into an array of float32, or if `size` is 2, of bfloat16 or float16."""
+    if size == 4:
+        as_floats(memory)[index] = value
+    elif is_brain:
+        bits = to_bits(value)
+        _as_halves(memory)[index] = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    else:
+        _as_halves(memory)[index] = _float16_bits(value)
 
 
 @inlined

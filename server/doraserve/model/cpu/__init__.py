@@ -1,0 +1,1 @@
+"""The model's kernels on the CPU."""

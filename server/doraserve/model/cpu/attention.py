@@ -1,0 +1,180 @@
+"""Rotary with the KV write, and paged attention. `Kernels` has their definitions.
+
+A page holds PANEL positions. Its keys are stored transposed, [head_dim, PANEL], which makes them
+one panel for the tile product; its values are [PANEL, head_dim].
+"""
+
+from functools import cache
+
+import numpy as np
+import torch
+
+from dora_adapters.cpu.primitives import (
+    LOWEST,
+    ONE,
+    ZERO,
+    Bytes,
+    Float,
+    Floats,
+    Words,
+    call,
+    ceil_div,
+    exp,
+    from_bits,
+    inlined,
+    largest,
+    stack_floats,
+    store_as,
+)
+from dora_adapters.cpu.tape import Kernel
+from dora_adapters.cpu.tile import PANEL, ROWS
+from doraserve.model.batch import QUERY_TILE_WORDS
+from doraserve.model.cpu.pointwise import TASK_ROWS, task_rows
+
+# A task is up to TILE_QUERIES queries of one key head. They share each block of positions while
+# it is in the processor's cache, and softmax is carried from block to block.
+TILE_QUERIES, BLOCK = 96, 256
+TWO = np.float32(2)
+
+
+@cache
+def rotate_and_store(dtype: torch.dtype) -> Kernel:
+    size, is_brain = dtype.itemsize, dtype == torch.bfloat16
+
+    def kernel(
+        task: int,
+        rows: int,
+        qkv: Floats,
+        heads: int,
+        kv_heads: int,
+        dim: int,
+        cos: Floats,
+        sin: Floats,
+        turning: int,
+        slots: Words,
+        keys: Bytes,
+        values: Bytes,
+    ) -> int:
+        half = turning // 2
+        for row in task_rows(task, rows):
+            q = qkv + row * (heads + 2 * kv_heads) * dim
+            c, s = cos + row * turning, sin + row * turning
+            for head in range(heads + kv_heads):
+                first, second = q + head * dim, q + head * dim + half
+                for i in range(half):
+                    x, y = first[i], second[i]
+                    first[i], second[i] = x * c[i] - y * s[i], y * c[i] + x * s[i]
+            page, offset = slots[row] // PANEL, slots[row] % PANEL
+            for head in range(kv_heads):
+                k, v = q + (heads + head) * dim, q + (heads + kv_heads + head) * dim
+                start = (page * kv_heads + head) * PANEL * dim
+                for i in range(dim):
+                    store_as(keys, start + i * PANEL + offset, k[i], size, is_brain)
+                for i in range(dim):
+                    store_as(values, start + offset * dim + i, v[i], size, is_brain)
+        return ceil_div(rows, TASK_ROWS)
+
+    return Kernel(kernel, str(dtype))
+
+
+@inlined
+def _to_weights(
+    scores: Floats, count: int, low: int, high: int, cap: Float, state: Floats, sums: Floats, dim: int
+) -> None:
+    """Turn one query's scores into softmax numerators, with zeros outside `low` to `high`.
+
+    `state` is its largest score and its denominator so far; `sums`, its weighted values.
+    """
+    seen, visible = scores + low, high - low
+    if cap > ZERO:
+        for i in range(visible):
+            seen[i] = cap - TWO * cap / (ONE + exp(TWO * seen[i] / cap))
+    peak = max(state[0], largest(seen, visible))
+    for i in range(low):
+        scores[i] = ZERO
+    # Whole vectors are faster than a remainder, and the scratch has room for them.
+    total = ZERO
+    for i in range(ceil_div(visible, PANEL) * PANEL):
+        seen[i] = exp(seen[i] - peak) if i < visible else ZERO
+        total += seen[i]
+    for i in range(high, count):
+        scores[i] = ZERO
+    fade = exp(state[0] - peak)
+    state[0], state[1] = peak, state[1] * fade + total
+    for i in range(dim):
+        sums[i] *= fade
+
+
+@Kernel
+def attend(
+    task: int,
+    rows: int,
+    product: int,
+    size: int,
+    qkv: Floats,
+    out: Floats,
+    heads: int,
+    kv_heads: int,
+    dim: int,
+    tiles: Words,
+    all_pages: Words,
+    keys: Bytes,
+    values: Bytes,
+    scale: int,
+    window: int,
+    soft_cap: int,
+) -> int:
+    tasks = tiles[0] * kv_heads
+    if task >= tasks:
+        return tasks
+    # Last tile first: a prompt's later tiles are the longer tasks.
+    tile, kv_head = tiles + 1 + (tiles[0] - 1 - task // kv_heads) * QUERY_TILE_WORDS, task % kv_heads
+    first_row, position, pages = tile[0], tile[2], all_pages + tile[3]
+    group, padded, stride = heads // kv_heads, ceil_div(dim, PANEL) * PANEL, BLOCK + PANEL
+    queries, end, reach = tile[1] * group, position + tile[1], window if window else 1 << 40
+    head_bytes = PANEL * dim * size
+    page_bytes = kv_heads * head_bytes
+    keys, values = keys + kv_head * head_bytes, values + kv_head * head_bytes
+
+    q, sums = stack_floats(queries * dim), stack_floats(queries * padded)
+    state, scores = stack_floats(queries * 2), stack_floats(ROWS * stride)
+    for query in range(queries):
+        row, head = first_row + query // group, kv_head * group + query % group
+        source = qkv + (row * (heads + 2 * kv_heads) + head) * dim
+        for i in range(dim):
+            q[query * dim + i] = source[i] * from_bits(scale)
+        for i in range(padded):
+            sums[query * padded + i] = ZERO
+        state[2 * query], state[2 * query + 1] = LOWEST, ZERO
+
+    for start in range(max(0, position + 1 - reach) // BLOCK * BLOCK, end, BLOCK):
+        block = pages + start // PANEL
+        for top in range(0, queries, ROWS):
+            count = min(ROWS, queries - top)
+            length = min(BLOCK, position + (top + count - 1) // group + 1 - start)
+            if length <= 0:
+                continue
+            for page in range(ceil_div(length, PANEL)):
+                # Fetch the page's values meanwhile.
+                at = block[page] * page_bytes
+                operands = (count, dim, q + top * dim, dim, keys + at, PANEL * size)
+                result = (scores + page * PANEL, stride, 0, 0, values + at, PANEL * size, 0, 0)
+                call(product, *(operands + result))
+            for r in range(count):
+                query = top + r
+                after = position + query // group + 1 - start
+                low, high = min(max(after - reach, 0), length), min(max(after, 0), length)
+                own = (state + 2 * query, sums + query * padded, dim)
+                _to_weights(scores + r * stride, length, low, high, from_bits(soft_cap), *own)
+            for column in range(0, dim, PANEL):
+                total = sums + top * padded + column
+                weighing = (count, length, scores, stride, values + column * size, dim * size)
+                summing = (total, padded, total, padded, scores, 0, block, page_bytes)
+                call(product, *(weighing + summing))
+
+    for query in range(queries):
+        row, head = first_row + query // group, kv_head * group + query % group
+        target, inverse = out + (row * heads + head) * dim, ONE / state[2 * query + 1]
+        for i in range(dim):
+            target[i] = sums[query * padded + i] * inverse
+    return tasks

@@ -1,0 +1,104 @@
+"""Launches the model's CPU kernels."""
+
+import math
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dora_adapters.cpu.operator import CpuOperator
+from dora_adapters.cpu.tape import Tape, output
+from dora_adapters.cpu.tile import PANEL, tile_product
+from dora_adapters.packed import OVERREAD
+from doraserve.model.batch import Batch
+from doraserve.model.cpu import attention, pointwise, sampling
+from doraserve.model.kernels import Activation, AttentionLayer, Kernels, Norm, Stack
+from doraserve.model.weights import Weights
+
+
+class CpuKernels(Kernels):
+    name = "numba"
+    page_size = PANEL
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__(CpuOperator(dtype))
+
+    def query_rows(self, group: int) -> int:
+        return max(1, attention.TILE_QUERIES // group)
+
+    def empty_cache(self, *shape: int) -> Tensor:
+        size = math.prod(shape) * self.dtype.itemsize
+        # NumPy asks the system for huge pages, which torch does not.
+        memory = torch.from_numpy(np.empty(size + 64 + OVERREAD, dtype=np.uint8))
+        return memory[-memory.data_ptr() % 64 :][:size].view(self.dtype).view(shape)
+
+    def replayable(self, stack: Stack, batch: Batch) -> Stack:
+        tapes: WeakKeyDictionary[Weights, tuple[Tape, Tensor]] = WeakKeyDictionary()
+        fixed: list[Tensor] = []
+
+        def replay(*inputs: Tensor) -> Tensor:
+            if not fixed:
+                fixed.extend(torch.empty(batch.limits.tokens, x.shape[1]) for x in inputs)
+            if batch.weights not in tapes:
+                tape = Tape()
+                with tape.recording():
+                    tapes[batch.weights] = tape, stack(*fixed)
+            tape, result = tapes[batch.weights]
+            for buffer, x in zip(fixed, inputs, strict=True):
+                buffer[: batch.rows] = x
+            tape.replay(batch.rows)
+            return result[: batch.rows]
+
+        return replay
+
+    def add_norm(self, x: Tensor | None, residual: Tensor, norm: Norm, scale: float = 1.0) -> Tensor:
+        rows, width = residual.shape
+        out = output(rows, width)
+        pointwise.add_norm(rows, x, scale, residual, out, width, norm.weight, norm.eps, norm.offset)
+        return out
+
+    def norm_columns(self, x: Tensor, first: int, count: int, norm: Norm) -> None:
+        rows, stride = x.shape
+        pointwise.norm_columns(
+            rows, x, stride, first, count, len(norm.weight), norm.weight, norm.eps, norm.offset
+        )
+
+    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        rows, width = len(gate_up), gate_up.shape[1] // 2
+        out = output(rows, width)
+        pointwise.gated(rows, gate_up, out, width, activation == "gelu_tanh")
+        return out
+
+    def rotate_and_store(
+        self, qkv: Tensor, rotary: tuple[Tensor, Tensor] | None, layer: AttentionLayer, batch: Batch
+    ) -> None:
+        cos, sin = rotary or (None, None)
+        attention.rotate_and_store(self.dtype)(
+            len(qkv),
+            *(qkv, layer.heads, layer.kv_heads, layer.head_dim),
+            *(cos, sin, 0 if cos is None else cos.shape[1]),
+            *(batch.slots, layer.keys, layer.values),
+        )
+
+    def attention(self, qkv: Tensor, layer: AttentionLayer, batch: Batch) -> Tensor:
+        out = output(len(qkv), layer.heads * layer.head_dim)
+        attention.attend(
+            len(qkv),
+            *(tile_product(self.dtype).address, self.dtype.itemsize),
+            *(qkv, out, layer.heads, layer.kv_heads, layer.head_dim),
+            *(batch.query_tiles, batch.pages, layer.keys, layer.values),
+            *(layer.scale, layer.window, layer.soft_cap),
+        )
+        return out
+
+    def pick(self, logits: Tensor, settings: Tensor | None) -> Tensor:
+        tokens = torch.empty(len(logits), dtype=torch.int64)
+        scratch = None if settings is None else torch.empty_like(logits)
+        sampling.pick(len(logits), logits, logits.shape[1], settings, scratch, tokens)
+        return tokens
+
+    def log_probability(self, logits: Tensor, tokens: Tensor) -> Tensor:
+        out = torch.empty(len(logits))
+        sampling.log_probability(len(logits), logits, logits.shape[1], tokens, out)
+        return out

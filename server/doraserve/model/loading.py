@@ -1,0 +1,180 @@
+"""From options to a checked, warm model with its KV cache."""
+
+import gc
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from dora_adapters.operator import Operator
+from doraserve.errors import StartupError
+from doraserve.model import check, host
+from doraserve.model.kernels import Kernels
+from doraserve.model.memory import Budgets, Usage, share_out
+from doraserve.model.runner import Runner
+from doraserve.model.served import ServedModel
+from doraserve.model.variants import Variants
+from doraserve.options import Options
+from doraserve.scheduling.scheduler import Limits
+from doraserve.sizes import MiB, format_size
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+FAMILIES = ("llama", "qwen2", "gpt2")
+
+ModelSource = Callable[[torch.device, torch.dtype], PreTrainedModel]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    runner: Runner
+    budgets: Budgets
+    pages: int
+    max_length: int
+    # Why the kernels that were wanted are not the ones in use.
+    fallback: str | None
+
+
+def load(options: Options, source: ModelSource | None = None) -> Loaded:
+    """Load `options.model`, or what `source` makes, on the fastest kernels that pass the check."""
+    device = _device(options.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dtype = _dtype(options.dtype, device)
+    source = source or partial(_pretrained, options)
+    fallback = None
+    if options.kernels != "torch":
+        try:
+            return _build(options, source(device, dtype), _fast_kernels(options, device, dtype), None)
+        except StartupError:
+            raise
+        except Exception as error:
+            if options.kernels != "auto":
+                raise StartupError(f"the {options.kernels} kernels cannot serve: {error}") from error
+            fallback = f"{type(error).__name__}: {error}"
+            log.exception("The fast kernels cannot serve, so plain torch does, far more slowly")
+        gc.collect()
+    try:
+        return _build(options, source(device, dtype), Kernels(Operator(device, dtype)), fallback)
+    except StartupError:
+        raise
+    except Exception as error:
+        raise StartupError(f"{options.model} cannot be served exactly: {error}") from error
+
+
+def _fast_kernels(options: Options, device: torch.device, dtype: torch.dtype) -> Kernels:
+    from doraserve.model.cpu.kernels import CpuKernels
+
+    return CpuKernels(dtype)
+
+
+@torch.no_grad()
+def _build(options: Options, plain: PreTrainedModel, kernels: Kernels, fallback: str | None) -> Loaded:
+    longest = _max_length(options, plain.config)
+    reference = check.Reference.of(plain, kernels.dtype, longest)
+    model = ServedModel(plain, kernels, _limits(options, kernels.device), longest)
+    runner = Runner(model)
+    context_pages = -(-longest // kernels.page_size)
+    budgets = share_out(options, _usage(runner, context_pages))
+    pages = min(budgets.kv // model.page_bytes, context_pages * model.batch.limits.sequences)
+    max_length = min(longest, pages * kernels.page_size)
+    if max_length < longest:
+        problem = (
+            f"the KV cache ({format_size(budgets.kv)}) holds {max_length} tokens, not {longest}; "
+            "lower --max-model-len, or raise --memory-fraction or --kv-cache-memory"
+        )
+        if options.max_model_len or not pages:
+            raise StartupError(problem)
+        log.warning("Serving a shorter context: %s", problem)
+    model.allocate_cache(max(pages, check.PAGES))
+    error = reference.verify(runner)
+    log.info("Start-up check passed: error %.2g, tolerance %.2g", error, reference.tolerance)
+    return Loaded(runner, budgets, pages, max_length, fallback)
+
+
+def _usage(runner: Runner, context_pages: int) -> Usage:
+    model = runner.model
+    merged_copy, context = Variants(model).merged_bytes(), context_pages * model.page_bytes
+    limits = model.batch.limits
+    logits = (limits.sequences + limits.scores) * model.layout.vocab_size * 4
+    taken = host.memory_in_use() + 2 * logits + 128 * MiB
+    return Usage(host.memory_limit(), taken, None, merged_copy, context)
+
+
+def _pretrained(options: Options, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+    try:
+        where = {"revision": options.revision, "trust_remote_code": False}
+        config = AutoConfig.from_pretrained(options.model, **where)
+        _refuse_unhandled(config)
+        model, report = AutoModelForCausalLM.from_pretrained(
+            options.model,
+            config=config,
+            dtype=dtype,
+            attn_implementation="eager",
+            output_loading_info=True,
+            **where,
+        )
+    except (OSError, ValueError, RuntimeError) as error:
+        raise StartupError(f"cannot load {options.model}: {error}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise StartupError(f"{options.model} has no weights for {', '.join(missing[:3])}")
+    served: PreTrainedModel = model.to(device).eval().requires_grad_(False)
+    return served
+
+
+def _refuse_unhandled(config: PreTrainedConfig) -> None:
+    if config.model_type not in FAMILIES:
+        raise StartupError(
+            f"{config.model_type} models are not served; these are: {', '.join(FAMILIES)}"
+        )
+    if getattr(config, "quantization_config", None):
+        raise StartupError("quantised checkpoints are not served; give the unquantised model")
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "")
+    if "dynamic" in rope or rope == "longrope":
+        raise StartupError(f"{rope} rotary scaling is not served: it would mix up a batch")
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    if name == "cpu":
+        return torch.device(name)
+    if kind != "cuda" or not (index or "0").isdigit():
+        raise StartupError(f"--device must be auto, cpu, cuda or cuda:N, not {name}")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise StartupError(f"--device {name}: torch sees {torch.cuda.device_count()} CUDA devices")
+    return torch.device(kind, int(index or 0))
+
+
+def _dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "auto" and device.type == "cpu":
+        return torch.bfloat16 if host.has_native_bfloat16() else torch.float32
+    if name == "auto":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    if name not in DTYPES:
+        raise StartupError(f"--dtype must be auto, {', '.join(DTYPES)}, not {name}")
+    return DTYPES[name]
+
+
+def _max_length(options: Options, config: PreTrainedConfig) -> int:
+    limit: int = config.max_position_embeddings
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn":
+        limit = max(limit, int(rope["original_max_position_embeddings"] * (rope["factor"] or 1)))
+    if options.max_model_len is not None and not 4 <= options.max_model_len <= limit:
+        raise StartupError(f"--max-model-len must be from 4 to the model's {limit}")
+    return options.max_model_len or limit
+
+
+def _limits(options: Options, device: torch.device) -> Limits:
+    tokens, sequences = (4096, 256) if device.type == "cuda" else (256, 128)
+    tokens = options.max_batch_tokens or max(tokens, options.max_running or 0)
+    sequences = options.max_running or min(sequences, tokens)
+    if not 1 <= sequences <= tokens or tokens < 2:
+        raise StartupError("--max-batch-tokens must be at least 2, and at least --max-running")
+    return Limits(tokens, sequences)
