@@ -101,6 +101,13 @@ def read_json(files: Files, name: str) -> dict[str, Any]:
     return value
 
 
+def read_text(files: Files, name: str) -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(_content(files, name)), encoding="utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        raise AdapterError(f"{name} is not UTF-8") from error
+
+
 def read_tensors(files: Files) -> dict[str, Tensor]:
     name = next(name for name in WEIGHTS if name in files)
     content = _content(files, name)

@@ -55,8 +55,20 @@ class QueueFullError(DoraserveError):
     status, code = 429, "queue_full"
 
 
+class CancelledRequestError(DoraserveError):
+    status, code = 499, "cancelled"
+
+
 class UnavailableError(DoraserveError):
     status, code = 503, "unavailable"
+
+
+class SourceError(DoraserveError):
+    status, code = 502, "source_unreachable"
+
+
+class StoreError(DoraserveError):
+    status, code = 507, "store_failed"
 
 
 class NoRoomError(DoraserveError):

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
+from doraserve.sizes import GiB
+
 
 @dataclass(frozen=True)
 class Options:
@@ -28,9 +30,10 @@ class Options:
     kv_cache_memory: int | None = None
     adapter_memory: int | None = None
     host_adapter_memory: int | None = None
-    disk_adapter_space: int | None = None
+    disk_adapter_space: int = 16 * GiB
     merge_memory: int | None = None
 
     max_batch_tokens: int | None = None
     max_running: int | None = None
     max_queue: int = 1024
+    step_timeout: float = 120.0

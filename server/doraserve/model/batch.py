@@ -74,9 +74,13 @@ class Batch:
         self.pages = section["pages"]
         self.adapters = AdapterRows([], section["adapters"])
         self.logit_adapters = AdapterRows([], section["logit_adapters"])
+        self.clear()
+
+    def clear(self) -> None:
+        """Let go of the last pass's adapters and weights, which may be waiting to be freed."""
         self.weights = Weights([])
         self.rows = self.logits = 0
-        self.chunks: Sequence[Chunk[Job]] = []
+        self.adapters.segments = self.logit_adapters.segments = []
         self.spans: list[Span] = []
         self.logit_spans: list[Span] = []
         self.queries: list[QueryTile] = []
@@ -95,7 +99,7 @@ class Batch:
         """
         size = self.page_size
         tokens, positions, slots, logit_rows, pages = (array("q") for _ in range(5))
-        self.chunks, self.spans, self.logit_spans, self.queries = chunks, [], [], []
+        self.clear()
         for chunk in chunks:
             job, start, stop = chunk.sequence, chunk.start, chunk.stop
             row, first_logit = len(tokens), len(logit_rows)

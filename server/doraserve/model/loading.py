@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 from dora_adapters.operator import Operator
 from doraserve.errors import StartupError
 from doraserve.model import check, host
+from doraserve.model.fingerprint import Fingerprint, fingerprint
 from doraserve.model.kernels import Kernels
 from doraserve.model.memory import Budgets, Usage, share_out
 from doraserve.model.runner import Runner
@@ -35,6 +36,7 @@ class Loaded:
     budgets: Budgets
     pages: int
     max_length: int
+    fingerprint: Fingerprint
     # Why the kernels that were wanted are not the ones in use.
     fallback: str | None
 
@@ -75,6 +77,7 @@ def _fast_kernels(options: Options, device: torch.device, dtype: torch.dtype) ->
 @torch.no_grad()
 def _build(options: Options, plain: PreTrainedModel, kernels: Kernels, fallback: str | None) -> Loaded:
     longest = _max_length(options, plain.config)
+    samples = fingerprint(plain)
     reference = check.Reference.of(plain, kernels.dtype, longest)
     model = ServedModel(plain, kernels, _limits(options, kernels.device), longest)
     runner = Runner(model)
@@ -93,7 +96,7 @@ def _build(options: Options, plain: PreTrainedModel, kernels: Kernels, fallback:
     model.allocate_cache(max(pages, check.PAGES))
     error = reference.verify(runner)
     log.info("Start-up check passed: error %.2g, tolerance %.2g", error, reference.tolerance)
-    return Loaded(runner, budgets, pages, max_length, fallback)
+    return Loaded(runner, budgets, pages, max_length, samples, fallback)
 
 
 def _usage(runner: Runner, context_pages: int) -> Usage:

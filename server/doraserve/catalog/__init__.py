@@ -1,0 +1,1 @@
+"""From names to versions of adapters: their sources, the store, the folder and residency."""
