@@ -9,6 +9,8 @@ from torch import Tensor
 from dora_adapters.base import Base
 from dora_adapters.dora import Update, merged_weight
 
+Kind = Literal["dora", "lora"]
+
 
 class TokenRows(NamedTuple):
     """Rows that replace those of an embedding or a head, or are added to it."""
@@ -21,7 +23,7 @@ class TokenRows(NamedTuple):
 class Adapter:
     """All that an adapter changes. Its tensors are on the CPU."""
 
-    kind: Literal["dora", "lora"]
+    kind: Kind
     base_model: str | None
     vocab_size: int
     # By the path of a layer.

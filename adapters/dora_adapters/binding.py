@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from dora_adapters import dora
-from dora_adapters.adapter import Adapter, TokenRows
+from dora_adapters.adapter import Adapter, Kind, TokenRows
 from dora_adapters.base import Base, Layer
 from dora_adapters.config import AdapterConfig
 from dora_adapters.dora import Update
 from dora_adapters.errors import AdapterError
-from dora_adapters.files import CONFIG, Files, read_json, read_tensors
+from dora_adapters.files import CONFIG, Files
 from dora_adapters.keys import Role, Saved, classify
+from dora_adapters.parsing import read_json, read_tensors
 
 OTHER_BASE = "was it trained on this base model?"
 
@@ -78,7 +79,7 @@ class _Binder:
         for path, saved in self.saved[Role.MAGNITUDE].items():
             own = parameters.get(f"{path}.weight")
             updates[path] = replace(updates[path], gain=self._gain(path, updates[path], saved, own))
-        kind = "dora" if self.config.use_dora else "lora"
+        kind: Kind = "dora" if self.config.use_dora else "lora"
         return Adapter(kind, self.config.base_model, vocab_size, updates, token_rows, parameters)
 
     def _is_copied(self, path: str) -> bool:
@@ -112,7 +113,9 @@ class _Binder:
 
     def _vocab_size(self, parameters: dict[str, Saved]) -> int:
         embedding, head = (
-            parameters[name].tensor.shape[:1] if name in parameters else self.layout.shapes[name][:1]
+            parameters[name].tensor.shape[:1]
+            if name in parameters
+            else self.layout.shapes[name][:1]
             for name in (f"{path}.weight" for path in self.tables)
         )
         if embedding != head or not head:
@@ -213,14 +216,18 @@ class _Binder:
             common = min(len(value), len(frozen))
             if not torch.equal(value[:common].to(frozen), frozen[:common]):
                 continue
-            if len(value) != len(frozen) and (path in updates or f"{path}.bias" in self.layout.shapes):
+            if len(value) != len(frozen) and (
+                path in updates or f"{path}.bias" in self.layout.shapes
+            ):
                 continue
             del parameters[name]
             if len(value) > common:
                 ids, rows = token_rows.get(path, (torch.arange(0), value[:0]))
                 added = torch.arange(common, len(value))
                 added = added[~torch.isin(added, ids)]
-                token_rows[path] = TokenRows(torch.cat([ids, added]), torch.cat([rows, value[added]]))
+                token_rows[path] = TokenRows(
+                    torch.cat([ids, added]), torch.cat([rows, value[added]])
+                )
 
     def _gain(self, path: str, update: Update, saved: Saved, own: Tensor | None) -> Tensor:
         """g = m / ||W + sBA||, where W is the adapter's own weight if it has one."""

@@ -63,7 +63,7 @@ def adapted_norm(update: Update, squared_norm: Tensor, projected: Tensor) -> Ten
 
 def dense_norm(weight: Tensor, update: Update) -> Tensor:
     """||W + sBA|| per output feature, the slow way. W: [out, in]."""
-    return _direction(weight, update).norm(dim=1)
+    return squared_norm(_direction(weight, update)).sqrt()
 
 
 def merged_weight(weight: Tensor, update: Update) -> Tensor:

@@ -81,7 +81,9 @@ class CpuOperator(Operator):
         return _from_panels(a.flatten(), a.shape[1]), _from_panels(b.flatten(), b.shape[1])
 
 
-def _product(x: Tensor, projection: Projection, first: int, last: int, bias: Tensor | None) -> Tensor:
+def _product(
+    x: Tensor, projection: Projection, first: int, last: int, bias: Tensor | None
+) -> Tensor:
     weight, depth = projection.weight, projection.in_features
     size, y = weight.element_size(), output(len(x), last - first)
     panels = weight.data_ptr() + first * depth * size

@@ -14,10 +14,10 @@ from typing import Literal
 
 import platformdirs
 
+from dora_adapters.adapter import Kind
 from dora_adapters.files import Files
 from doraserve.catalog.folder import AdapterFolder
 from doraserve.catalog.library import Lease, Library
-from doraserve.catalog.names import NAME, is_name
 from doraserve.catalog.residency import TierName
 from doraserve.catalog.resolver import Resolver
 from doraserve.catalog.sources import Sources
@@ -34,6 +34,7 @@ from doraserve.errors import (
 )
 from doraserve.model.fingerprint import Fingerprint
 from doraserve.model.memory import Budgets
+from doraserve.names import NAME, is_name
 from doraserve.options import Options
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ class Entry:
 
     name: str
     digest: str | None = None
-    kind: Literal["dora", "lora"] | None = None
+    kind: Kind | None = None
     rank: int | None = None
     modules: list[str] = field(default_factory=list)
     bytes: int | None = None
@@ -141,7 +142,7 @@ class Catalog:
                 def change(before: Record | None) -> Record:
                     old = before if before and before.version else Record()
                     if old.version and not overwrite:
-                        raise ConflictError(f"adapter {name} exists already")
+                        raise ConflictError(f"adapter {name} has already been loaded")
                     if not old.version or old.version.digest != version.summary.digest:
                         old = replace(old, version=version.summary, source=place)
                     return old if pinned is None else replace(old, pinned=pinned)
@@ -187,6 +188,14 @@ class Catalog:
         in_folder = await asyncio.to_thread(self._folder.names) if self._folder else []
         stored = (name for name, record in self._store.records.items() if record.version)
         return sorted({*in_folder, *stored})
+
+    async def require(self, name: str) -> None:
+        """Raise unless there is such an adapter."""
+        await self._resolver.require(name)
+
+    def knows(self, name: str) -> bool:
+        """Whether `name` has been seen in the folder or the store."""
+        return name in self._resolver.watched or name in self._store.records
 
     async def entry(self, name: str) -> Entry:
         await self._resolver.require(name)
@@ -256,7 +265,10 @@ class Catalog:
         return self._entry(name)
 
     async def _update(
-        self, name: str, change: Callable[[Record | None], Record | None], files: Files | None = None
+        self,
+        name: str,
+        change: Callable[[Record | None], Record | None],
+        files: Files | None = None,
     ) -> Record | None:
         before = await asyncio.to_thread(self._store.update, name, change, files)
         self._failures.pop(name, None)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dora_adapters.files import SIZE_LIMITS, Files, read_folder
-from doraserve.catalog.names import is_name
 from doraserve.catalog.version import Summary
 from doraserve.errors import DoraserveError
+from doraserve.names import is_name
 
 # A folder is whole once nothing in it has changed for this long.
 SETTLE_SECONDS = 2.0

@@ -29,7 +29,7 @@ class Lease:
 
 
 class Library:
-    """Lives on the event loop. A version stays while it has users; after that, while it is named."""
+    """Lives on the event loop. A version stays while it has users or a name."""
 
     def __init__(
         self,

@@ -149,7 +149,9 @@ class Residency:
         self._worker.close()
 
     def _is_idle(self, version: Version) -> bool:
-        return version.device is not None and version not in self._holds and version not in self._kept
+        return (
+            version.device is not None and version not in self._holds and version not in self._kept
+        )
 
     def _in_the_way(self) -> list[Version]:
         if self._first_in_line is None or time.monotonic() < self._first_in_line[1] + PATIENCE:
@@ -171,7 +173,9 @@ class Residency:
                 self._first_in_line = None
                 self._notify()
         try:
-            version.host, version.device = await self._worker.run(self._place, version, version.host)
+            version.host, version.device = await self._worker.run(
+                self._place, version, version.host
+            )
         except BaseException as error:
             self._device.discard(version)
             self._notify()
@@ -205,7 +209,9 @@ class Residency:
             for version in list(self._host) if self._host.used > self._host.budget else []:
                 if self._host.used <= self._host.budget:
                     break
-                if version not in self._host or not (await self._spilled(version) or self._is_spare(version)):
+                if version not in self._host or not (
+                    await self._spilled(version) or self._is_spare(version)
+                ):
                     continue
                 if version in self._host:
                     self._host.discard(version)

@@ -10,7 +10,6 @@ from functools import partial
 
 from doraserve.catalog.folder import SETTLE_SECONDS, AdapterFolder, Stamp, Watched
 from doraserve.catalog.library import Library
-from doraserve.catalog.names import is_name
 from doraserve.catalog.store import Store
 from doraserve.catalog.tasks import SharedTasks
 from doraserve.catalog.version import Summary, Version, refusing
@@ -20,6 +19,7 @@ from doraserve.errors import (
     UnavailableError,
     UnknownAdapterError,
 )
+from doraserve.names import is_name
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class Resolver:
             await self._tasks.run(("follow", name), partial(self._follow, self._folder, name))
 
     async def patrol(self) -> None:
-        """Follow the folders of loaded adapters, longest unseen first, for those nobody asks for."""
+        """Follow the folders of loaded adapters, longest unseen first, with no request."""
         folder = self._folder
         names = (name for name in self.watched if self.loaded(name))
         due = heapq.nsmallest(PATROLLED, names, key=lambda name: self.watched[name].checked)

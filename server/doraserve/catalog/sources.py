@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from huggingface_hub import HfApi
@@ -97,13 +98,23 @@ def _from_hub(match: re.Match[str]) -> Files:
         tree = api.list_repo_tree(repo, subfolder or None, revision=commit)
         sizes = {Path(file.path).name: file.size for file in tree if isinstance(file, RepoFile)}
         with tempfile.TemporaryDirectory() as cache:
-            where = {"subfolder": subfolder or None, "revision": commit, "cache_dir": cache}
+            where: dict[str, Any] = {
+                "subfolder": subfolder or None,
+                "revision": commit,
+                "cache_dir": cache,
+            }
             paths = {name: api.hf_hub_download(repo, name, **where) for name in _wanted(sizes)}
-            return {name: read_file(name, os.open(path, os.O_RDONLY)) for name, path in paths.items()}
+            return {
+                name: read_file(name, os.open(path, os.O_RDONLY)) for name, path in paths.items()
+            }
     except AdapterError:
         raise
     except Exception as error:
-        refused = isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404)
+        refused = isinstance(error, HfHubHTTPError) and error.response.status_code in (
+            401,
+            403,
+            404,
+        )
         if refused or isinstance(error, HFValidationError):
             raise InvalidRequestError(
                 f"{match[0]} is no local folder, and the Hugging Face Hub has no such repository, "
@@ -118,7 +129,9 @@ def _from_s3(bucket: str, prefix: str) -> Files:
         from obstore import exceptions
         from obstore.store import S3Store
     except ImportError as error:
-        raise InvalidRequestError("S3 sources need the s3 extra: doraserve[s3]", "source") from error
+        raise InvalidRequestError(
+            "S3 sources need the s3 extra: doraserve[s3]", "source"
+        ) from error
     try:
         store = S3Store(bucket, prefix=prefix or None, retry_config={"max_retries": 3})
         objects = {found["path"]: found for found in store.list_with_delimiter()["objects"]}

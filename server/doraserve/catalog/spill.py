@@ -1,4 +1,4 @@
-"""The disk tier: packed adapters that the host has no room for. A cache; it ends with the process."""
+"""The disk tier: packed adapters that the host has no room for. It ends with the process."""
 
 import fcntl
 import os
@@ -28,7 +28,9 @@ class Spill:
         except OSError:
             path.unlink(missing_ok=True)
             raise
-        self._shells[digest] = packed.at(torch.empty(packed.nbytes, dtype=torch.uint8, device="meta"))
+        self._shells[digest] = packed.at(
+            torch.empty(packed.nbytes, dtype=torch.uint8, device="meta")
+        )
 
     def read(self, digest: str) -> PackedAdapter:
         with self._path(digest).open("rb") as file:

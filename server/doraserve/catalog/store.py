@@ -20,10 +20,10 @@ from pathlib import Path
 from dora_adapters import files as adapter_files
 from dora_adapters.errors import AdapterError
 from dora_adapters.files import CONFIG, Files
-from doraserve.catalog.names import is_name
 from doraserve.catalog.version import Summary
 from doraserve.errors import OverLimitError, StoreError
 from doraserve.model.fingerprint import Fingerprint, same_weights
+from doraserve.names import is_name
 
 log = logging.getLogger(__name__)
 
@@ -51,10 +51,12 @@ class Store:
         # Replaced on each change, never changed in place, so that it can be read without a lock.
         self.records: Mapping[str, Record] = {}
         self.damaged: frozenset[str] = frozenset()
-        self._names, self._versions, self._scratch = (folder / n for n in ("names", "versions", "tmp"))
+        self._names, self._versions, self._scratch = (
+            folder / n for n in ("names", "versions", "tmp")
+        )
         self._header = {"format": FORMAT, "base": {"name": base_name, "fingerprint": base}}
         self._base = base
-        self._stamps: dict[str, tuple[int, ...]] = {}
+        self._stamps: dict[str, tuple[int, int, int]] = {}
         self._folder_stamp: tuple[int, float] = (-1, 0.0)
         self._cache_lock = threading.Lock()
 
@@ -116,7 +118,10 @@ class Store:
             return files
 
     def update(
-        self, name: str, change: Callable[[Record | None], Record | None], files: Files | None = None
+        self,
+        name: str,
+        change: Callable[[Record | None], Record | None],
+        files: Files | None = None,
     ) -> Record | None:
         """Durably replace the name's record by `change(record)`. Returns the record as it was.
 
@@ -154,7 +159,10 @@ class Store:
             return all([self._remove(f) for f in self._versions.iterdir() if f not in named])  # noqa: C419
 
     def _remove(self, folder: Path) -> bool:
-        with suppress(FileNotFoundError, NotADirectoryError), (folder / CONFIG).open("r+b") as lease:
+        with (
+            suppress(FileNotFoundError, NotADirectoryError),
+            (folder / CONFIG).open("r+b") as lease,
+        ):
             try:
                 fcntl.flock(lease, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Literal
 
 import torch
 
+from dora_adapters.adapter import Kind
 from dora_adapters.binding import bind
 from dora_adapters.errors import AdapterError, TooLargeError
-from dora_adapters.files import GENERATION_CONFIG, Files, read_json
+from dora_adapters.files import GENERATION_CONFIG, Files
 from dora_adapters.packed import PackedAdapter
+from dora_adapters.parsing import read_json
 from doraserve.errors import InvalidAdapterError, NoRoomError, OverLimitError
 from doraserve.model.defaults import GenerationDefaults
 from doraserve.model.tokenizer import Tokenizer, Tokenizers
@@ -24,7 +25,7 @@ class Summary:
     """What the listing says about a version."""
 
     digest: str
-    kind: Literal["dora", "lora"]
+    kind: Kind
     rank: int
     modules: list[str]
     bytes: int
@@ -88,7 +89,9 @@ class Preparer:
         if is_own and vocabulary.backend.get_vocab_size() > adapter.vocab_size:
             warnings.append("its tokenizer has tokens with no embedding; prompts with them fail")
         packed = self.variants.pack(adapter)
-        summary = Summary(digest, adapter.kind, adapter.rank, adapter.modules, packed.nbytes, warnings)
+        summary = Summary(
+            digest, adapter.kind, adapter.rank, adapter.modules, packed.nbytes, warnings
+        )
         merged_bytes = self.variants.merged_bytes(packed)
         return Version(summary, adapter.vocab_size, merged_bytes, tokenizer, defaults, packed)
 

@@ -70,9 +70,11 @@ class Engine:
         self._generations: dict[Job, Generation] = {}
         self._capacity = model.batch.limits.sequences + options.max_queue
         self._open = 0
-        scheduler = Scheduler[Job](PagePool(loaded.pages, model.kernels.page_size), model.batch.limits)
-        deliver = partial(asyncio.get_running_loop().call_soon_threadsafe, self._receive)
-        self._loop = StepLoop(loaded.runner, scheduler, deliver)
+        scheduler = Scheduler[Job](
+            PagePool(loaded.pages, model.kernels.page_size), model.batch.limits
+        )
+        hand_over = asyncio.get_running_loop().call_soon_threadsafe
+        self._loop = StepLoop(loaded.runner, scheduler, lambda done: hand_over(self._receive, done))
         self._watchdog: asyncio.Task[None] | None = None
 
     @classmethod
@@ -149,12 +151,14 @@ class Engine:
                 held.callback(lease.release)
                 version = lease.version
                 digest = version.summary.digest
-                target = Target(lease.variant, version.tokenizer, version.defaults, digest, lease.mode)
+                target = Target(
+                    lease.variant, version.tokenizer, version.defaults, digest, lease.mode
+                )
             job = await self._intake.job(request, target)
             self._require_health()
             ended = partial(self._end, job, held.pop_all())
         served_by = target.digest, target.mode
-        generation = Generation(request, job, target.tokenizer.vocabulary, served_by, arrived, ended)
+        generation = Generation(request, job, target.tokenizer, served_by, arrived, ended)
         self._generations[job] = generation
         self._loop.add(job)
         return generation

@@ -1,4 +1,4 @@
-"""One accepted request: it gathers the step loop's outputs, for a reader who may be slow or gone."""
+"""One accepted request: it gathers the step loop's outputs, for a reader who may be slow."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ from doraserve.engine.text import Detokenizer, StopStrings
 from doraserve.errors import CancelledRequestError, DoraserveError
 from doraserve.model.job import Job
 from doraserve.model.runner import Token
-from doraserve.model.tokenizer import Vocabulary
+from doraserve.model.tokenizer import Tokenizer
 from doraserve.scheduling.sequence import FinishReason
 
 
@@ -37,19 +37,20 @@ class Generation:
         self,
         request: Request,
         job: Job,
-        vocabulary: Vocabulary,
+        tokenizer: Tokenizer,
         served_by: tuple[str | None, Mode],
         arrived: float,
         ended: Callable[["Generation"], None],
     ) -> None:
         self.adapter, (self.digest, self.mode) = request.adapter, served_by
-        self.vocabulary, self.prompt = vocabulary, job.tokens[: job.prompt_length]
+        self.tokenizer, self.prompt = tokenizer, job.tokens[: job.prompt_length]
         self.timing = Timing(arrived)
         self.finish_reason: FinishReason | None = None
         self.error: DoraserveError | None = None
         self.is_open = True
         self._request, self._ended = request, ended
-        self._detokenizer = Detokenizer(vocabulary, self.prompt if request.messages is None else ())
+        context = self.prompt if request.messages is None else ()
+        self._detokenizer = Detokenizer(tokenizer.vocabulary, context)
         self._stops = StopStrings(stop_strings(request))
         self._text: list[str] = []
         self._tokens: list[Token] = []
@@ -60,6 +61,12 @@ class Generation:
     @property
     def usage(self) -> Usage:
         return Usage(len(self.prompt), self._generated, self._cached)
+
+    @property
+    def outcome(self) -> str:
+        """Once it has ended: stop, length, cancelled or error."""
+        cancelled = isinstance(self.error, CancelledRequestError)
+        return self.finish_reason or ("cancelled" if cancelled else "error")
 
     async def result(self) -> Completion:
         try:

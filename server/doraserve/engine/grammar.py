@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 # Unbounded whitespace lets a model pad for ever.
-STYLE = {"whitespace_pattern": r"[ ]|\n[ \t]{0,20}"}
+STYLE: Any = {"whitespace_pattern": r"[ ]|\n[ \t]{0,20}"}
 
 
 class Grammar:
@@ -39,7 +39,9 @@ class Grammar:
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), dtype=np.uint8)
         if self._matcher.is_error():
             reason = self._matcher.get_error().partition("\n")[0][:300]
-            raise InvalidRequestError(f"the JSON schema cannot be enforced: {reason}", "json_schema")
+            raise InvalidRequestError(
+                f"the JSON schema cannot be enforced: {reason}", "json_schema"
+            )
         return torch.from_numpy(allowed[: self._vocab_size] == 0)
 
 
@@ -51,7 +53,11 @@ class Grammars:
         self._tokenizer = lru_cache(maxsize=8)(_tokenizer)
 
     async def compile(
-        self, schema: Mapping[str, Any], vocabulary: Vocabulary, vocab_size: int, eos: frozenset[int]
+        self,
+        schema: Mapping[str, Any],
+        vocabulary: Vocabulary,
+        vocab_size: int,
+        eos: frozenset[int],
     ) -> Grammar:
         # Imported here, so that the engine runs without it on a host that needs no grammars.
         from llguidance import LLMatcher

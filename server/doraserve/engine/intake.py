@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import json
-import secrets
 from dataclasses import dataclass
 
 from doraserve.catalog.library import Mode
@@ -159,5 +158,5 @@ def _sampling(request: Request, target: Target) -> Sampling:
         logit_bias=request.logit_bias,
         min_tokens=request.min_tokens,
         top_logprobs=request.top_logprobs,
-        seed=secrets.randbits(64) if request.seed is None else request.seed,
+        seed=request.seed,
     )

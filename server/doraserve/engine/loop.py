@@ -120,7 +120,9 @@ class StepLoop:
             except Exception as error:
                 log.exception("A request failed in the model")
                 self._runner.model.operator.synchronize()  # Raises if the device itself is lost.
-                failure = DoraserveError(f"the model failed on this request: {type(error).__name__}")
+                failure = DoraserveError(
+                    f"the model failed on this request: {type(error).__name__}"
+                )
                 self._deliver([self._fail(chunk.sequence, failure, started)])
             self._finish()
 

@@ -18,7 +18,7 @@ def render(arguments: Mapping[str, Any]) -> str:
     """In transformers' sandbox, as `apply_chat_template` does."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    [text], _ = render_jinja_template(**arguments)
+    text = render_jinja_template(**arguments)[0][0]
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"it gives more than {MAX_CHARACTERS} characters")
     return str(text)
@@ -38,7 +38,9 @@ def _serve() -> None:
         # The server kills a slow render. This ends one whose server has died.
         used = resource.getrusage(resource.RUSAGE_SELF)
         seconds = int(used.ru_utime + used.ru_stime) + 30
-        resource.setrlimit(resource.RLIMIT_CPU, (seconds, resource.getrlimit(resource.RLIMIT_CPU)[1]))
+        resource.setrlimit(
+            resource.RLIMIT_CPU, (seconds, resource.getrlimit(resource.RLIMIT_CPU)[1])
+        )
         try:
             answer = [render(json.loads(line)), None]
         except Exception as error:

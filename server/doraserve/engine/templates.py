@@ -1,4 +1,4 @@
-"""Chat templates. The base's is trusted; an adapter's runs in another process, which can be killed."""
+"""Chat templates. The base's is trusted; an adapter's runs in a process that can be killed."""
 
 import asyncio
 import json
@@ -27,12 +27,13 @@ class Templates:
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def render(self, tokenizer: Tokenizer, request: Request) -> str:
-        templates, options = tokenizer.chat_templates, request.chat_template_kwargs or {}
-        template = (request.tools and templates.get("tool_use")) or templates.get("default")
+        template = tokenizer.chat_template(with_tools=bool(request.tools))
+        options = request.chat_template_kwargs or {}
         if not template:
             raise InvalidRequestError("this model has no chat template; send a prompt", "messages")
-        if request.tools and "tools" not in template:
-            raise InvalidRequestError("this model's chat template does not take tools", "tools")
+        # A call that a schema enforces is well formed even if the model was not shown the tools.
+        if request.tools and "tools" not in template and request.json_schema is None:
+            raise InvalidRequestError("this model's chat template takes no tools", "tools")
         if reserved := RESERVED & options.keys():
             raise InvalidRequestError(
                 f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs"

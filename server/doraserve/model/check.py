@@ -65,7 +65,7 @@ class Reference:
         return cls(tokens, probe, logits[:2], 1e-3 + rounding)
 
     def verify(self, runner: Runner) -> float:
-        """The served model's error. Raises if it is over the tolerance. Overwrites `PAGES` pages."""
+        """The served model's error. Raises if it is too large. Overwrites `PAGES` pages."""
         model, variants = runner.model, Variants(runner.model)
         probe = variants.place(variants.pack(self.probe), self.probe.vocab_size)
         jobs = [

@@ -1,5 +1,6 @@
 """generation_config.json: where generation stops, and how it samples unless a request says."""
 
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,12 @@ class GenerationDefaults:
     def sampling(self, **asked: Any) -> Sampling:
         """Greedy, as in transformers, unless the file says `do_sample` or the request samples."""
         asked = {name: value for name, value in asked.items() if value is not None}
-        samples = self.do_sample or asked.keys() & {"temperature", "top_p", "top_k", "min_p"}
-        settings = {"temperature": 1.0, **self.settings, **asked}
+        samples = self.do_sample or asked.keys() & {
+            "temperature",
+            "top_p",
+            "top_k",
+            "min_p",
+            "seed",
+        }
+        settings = {"temperature": 1.0, "seed": secrets.randbits(64), **self.settings, **asked}
         return Sampling(**(settings if samples else settings | {"temperature": 0.0}))

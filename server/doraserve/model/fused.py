@@ -59,7 +59,9 @@ class FusedStack(nn.Module):
         """Drop what was recorded: the KV cache has moved."""
         self._replay = self.kernels.replayable(self._run, self.batch)
 
-    def forward(self, hidden: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any) -> Tensor:
+    def forward(
+        self, hidden: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any
+    ) -> Tensor:
         cos, sin = position_embeddings
         return self._replay(hidden[0], cos[0], sin[0])[None]
 

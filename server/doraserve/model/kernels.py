@@ -20,7 +20,7 @@ Stack = Callable[..., Tensor]
 
 @dataclass(eq=False)
 class AttentionLayer:
-    """One layer's attention, and its part of the KV cache: [pages, kv_heads, page_size, head_dim]."""
+    """One layer's attention. Its keys and values are [pages, kv_heads, page_size, head_dim]."""
 
     heads: int
     kv_heads: int
@@ -34,7 +34,7 @@ class AttentionLayer:
     def split(self, qkv: Tensor) -> tuple[Tensor, ...]:
         """Views of q, k and v, each [rows, its heads, head_dim]."""
         heads = qkv.unflatten(1, (-1, self.head_dim))
-        return heads.split([self.heads, self.kv_heads, self.kv_heads], dim=1)
+        return torch.split(heads, [self.heads, self.kv_heads, self.kv_heads], dim=1)
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ class Kernels:
         """`stack`, faster to call again and again. It may call nothing but these operations."""
         return stack
 
-    def add_norm(self, x: Tensor | None, residual: Tensor, norm: Norm, scale: float = 1.0) -> Tensor:
+    def add_norm(
+        self, x: Tensor | None, residual: Tensor, norm: Norm, scale: float = 1.0
+    ) -> Tensor:
         """residual += scale * x, in place, unless x is None. Returns norm(residual).
 
         x, residual: [rows, hidden].
@@ -75,7 +77,7 @@ class Kernels:
         return _normed(residual, norm)
 
     def norm_columns(self, x: Tensor, first: int, count: int, norm: Norm) -> None:
-        """Normalise `count` groups of columns from `first` on, each as wide as the norm, in place."""
+        """Normalise in place `count` groups of columns, as wide as the norm, from `first` on."""
         groups = x[:, first : first + count * len(norm.weight)].unflatten(1, (count, -1))
         groups.copy_(_normed(groups, norm))
 
@@ -114,7 +116,11 @@ class Kernels:
         for row, rows, position, first_page in batch.queries:
             start = max(0, position + 1 - layer.window) if layer.window else 0
             seen = torch.arange(start, position + rows, device=q.device)
-            at = batch.pages[first_page + seen // self.page_size], slice(None), seen % self.page_size
+            at = (
+                batch.pages[first_page + seen // self.page_size],
+                slice(None),
+                seen % self.page_size,
+            )
             keys, values = layer.keys[at].float(), layer.values[at].float()
             scores = torch.einsum("rhgd,khd->hgrk", q[row : row + rows].float(), keys) * layer.scale
             if layer.soft_cap:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
@@ -51,12 +52,16 @@ def load(options: Options, source: ModelSource | None = None) -> Loaded:
     fallback = None
     if options.kernels != "torch":
         try:
-            return _build(options, source(device, dtype), _fast_kernels(options, device, dtype), None)
+            return _build(
+                options, source(device, dtype), _fast_kernels(options, device, dtype), None
+            )
         except StartupError:
             raise
         except Exception as error:
             if options.kernels != "auto":
-                raise StartupError(f"the {options.kernels} kernels cannot serve: {error}") from error
+                raise StartupError(
+                    f"the {options.kernels} kernels cannot serve: {error}"
+                ) from error
             fallback = f"{type(error).__name__}: {error}"
             log.exception("The fast kernels cannot serve, so plain torch does, far more slowly")
         gc.collect()
@@ -75,7 +80,9 @@ def _fast_kernels(options: Options, device: torch.device, dtype: torch.dtype) ->
 
 
 @torch.no_grad()
-def _build(options: Options, plain: PreTrainedModel, kernels: Kernels, fallback: str | None) -> Loaded:
+def _build(
+    options: Options, plain: PreTrainedModel, kernels: Kernels, fallback: str | None
+) -> Loaded:
     longest = _max_length(options, plain.config)
     samples = fingerprint(plain)
     reference = check.Reference.of(plain, kernels.dtype, longest)
@@ -113,7 +120,7 @@ def _pretrained(options: Options, device: torch.device, dtype: torch.dtype) -> P
         where = {"revision": options.revision, "trust_remote_code": False}
         config = AutoConfig.from_pretrained(options.model, **where)
         _refuse_unhandled(config)
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             options.model,
             config=config,
             dtype=dtype,
@@ -123,6 +130,7 @@ def _pretrained(options: Options, device: torch.device, dtype: torch.dtype) -> P
         )
     except (OSError, ValueError, RuntimeError) as error:
         raise StartupError(f"cannot load {options.model}: {error}") from error
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise StartupError(f"{options.model} has no weights for {', '.join(missing[:3])}")
     served: PreTrainedModel = model.to(device).eval().requires_grad_(False)

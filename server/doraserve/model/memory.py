@@ -54,10 +54,9 @@ def share_out(options: Options, usage: Usage) -> Budgets:
     )
     if not 0 < kv <= left:
         raise StartupError(
-            f"the model takes {format_size(usage.taken)} of the {format_size(fraction * usage.total)}"
-            f" that --memory-fraction {fraction} allows, which leaves too little for the KV cache "
-            f"({format_size(kv)}), adapters ({format_size(adapters)}) and merges "
-            f"({format_size(merges)}); raise it, or lower --kv-cache-memory, --adapter-memory, "
+            f"--memory-fraction {fraction} allows {format_size(fraction * usage.total)}, and the "
+            f"model takes {format_size(usage.taken)}, which leaves too little for the KV cache, "
+            "adapters and merges; raise it, or lower --kv-cache-memory, --adapter-memory, "
             "--host-adapter-memory or --merge-memory"
         )
     return Budgets(kv, adapters, host_adapters, merges)

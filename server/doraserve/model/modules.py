@@ -14,6 +14,8 @@ from doraserve.model.kernels import AttentionLayer, Kernels
 from doraserve.model.weights import OwnEmbedding
 
 ATTENTION = "doraserve"
+# The attribute of an attention module that the registered function hands the work to.
+ATTEND = "doraserve_attend"
 
 
 class Linear(nn.Module):
@@ -25,9 +27,9 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         projection = self.batch.weights.projections[self.index]
-        if x.dim() == 2:
-            return self.operator.linear(x.contiguous(), projection, self.batch.layer_adapters)
-        return self.forward(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+        rows = x.flatten(0, -2).contiguous()
+        y = self.operator.linear(rows, projection, self.batch.layer_adapters)
+        return y.view(*x.shape[:-1], projection.out_features)
 
 
 class Embedding(nn.Module):
@@ -101,9 +103,14 @@ def paged_attention(kernels: Kernels, layer: AttentionLayer, batch: Batch) -> Ca
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
-    return module.doraserve_attend(query, key, value, **options), None
+    return getattr(module, ATTEND)(query, key, value, **options), None
 
 
 AttentionInterface.register(ATTENTION, _attention)

@@ -47,7 +47,9 @@ class Launched:
                 count, tokens = chunk.sequence.sampling.top_logprobs, []
                 for _ in range(len(chunk.scores) + (chunk.draw is not None)):
                     token, logprob, others, theirs = next(rows)
-                    tokens.append(Token(token, logprob, [*zip(others, theirs, strict=True)][:count]))
+                    tokens.append(
+                        Token(token, logprob, [*zip(others, theirs, strict=True)][:count])
+                    )
                 drawn = None if chunk.draw is None else tokens.pop()
                 results.append(Result(chunk, tokens, drawn))
         return results

@@ -47,7 +47,9 @@ class Sampler:
             return Sampled(tokens, logprobs, tokens[:, None][:, :0], logprobs[:, None][:, :0])
         top = logits.topk(count)
         shift = self._kernels.log_probability(logits, top.indices[:, 0].contiguous())
-        return Sampled(tokens, logprobs, top.indices, top.values - top.values[:, :1] + shift[:, None])
+        return Sampled(
+            tokens, logprobs, top.indices, top.values - top.values[:, :1] + shift[:, None]
+        )
 
     def _draw(self, logits: Tensor, draws: list[tuple[Job, int]]) -> Tensor:
         adjusted = [

@@ -13,7 +13,7 @@ from dora_adapters.operator import Projection
 from doraserve.model.batch import Batch
 from doraserve.model.fused import fuse
 from doraserve.model.kernels import Kernels
-from doraserve.model.modules import Embedding, Head, Linear, paged_attention
+from doraserve.model.modules import ATTEND, Embedding, Head, Linear, paged_attention
 from doraserve.model.survey import survey_attention
 from doraserve.model.weights import Variant, Weights
 from doraserve.scheduling.scheduler import Limits
@@ -49,7 +49,7 @@ class ServedModel(Base):
         self._stack = fuse(model.base_model, attention, self._stacked, kernels, self.batch)
         if self._stack is None:
             for module, layer in attention.items():
-                module.doraserve_attend = paged_attention(kernels, layer, self.batch)
+                setattr(module, ATTEND, paged_attention(kernels, layer, self.batch))
             for module, path in self._paths.items():
                 if self._is_linear(module) and path not in self.sites:
                     model.set_submodule(path, self._stacked(module))

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from doraserve.errors import StartupError
 from doraserve.model.kernels import AttentionLayer
-from doraserve.model.modules import ATTENTION
+from doraserve.model.modules import ATTEND, ATTENTION
 
 
 def survey_attention(model: PreTrainedModel) -> dict[nn.Module, AttentionLayer]:
@@ -33,9 +33,9 @@ def survey_attention(model: PreTrainedModel) -> dict[nn.Module, AttentionLayer]:
         return record
 
     for module in model.modules():
-        module.doraserve_attend = recorder(module)
+        setattr(module, ATTEND, recorder(module))
     model.set_attn_implementation(ATTENTION)
     model(torch.zeros((1, 1), dtype=torch.int64, device=model.device), use_cache=False)
     for module in model.modules():
-        del module.doraserve_attend
+        delattr(module, ATTEND)
     return found

@@ -1,6 +1,7 @@
 """The base model's tokenizer, and those that come with adapters."""
 
 import hashlib
+import re
 import tempfile
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -12,14 +13,16 @@ from weakref import WeakValueDictionary
 
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from dora_adapters import files as adapter_files
 from dora_adapters.errors import AdapterError
-from dora_adapters.files import CHAT_TEMPLATE, TOKENIZER, Files
+from dora_adapters.files import CHAT_TEMPLATE, TOKENIZER, Files, digest
+from dora_adapters.parsing import read_json, read_text
 from doraserve.errors import StartupError
 
 VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
 REMEMBERED = 16
+_BYTE_OF = {letter: bytes([byte]) for byte, letter in bytes_to_unicode().items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +33,11 @@ class Vocabulary:
 
     @cached_property
     def special(self) -> frozenset[int]:
-        added = self.backend.get_added_tokens_decoder()
-        return frozenset(token_id for token_id, token in added.items() if token.special)
+        return frozenset(token_id for token_id, token in self._added.items() if token.special)
+
+    @cached_property
+    def _added(self) -> Mapping[int, tokenizers.AddedToken]:
+        return dict(self.backend.get_added_tokens_decoder())
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch form lets go of the GIL.
@@ -41,6 +47,17 @@ class Vocabulary:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.backend.decode(tokens, skip_special_tokens=False))
 
+    def spelling(self, token: int) -> bytes:
+        """What one token stands for, which may be part of a character."""
+        piece: str = self.backend.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
+            return b"".join(_BYTE_OF.get(letter) or letter.encode() for letter in piece)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("\u2581", " ").encode()
+
 
 @dataclass(frozen=True)
 class Tokenizer:
@@ -48,6 +65,10 @@ class Tokenizer:
     eos: int | None
     special_tokens: Mapping[str, Any]  # By role, as chat templates name them.
     chat_templates: Mapping[str, str]  # "default", and perhaps "tool_use".
+
+    def chat_template(self, with_tools: bool) -> str | None:
+        special = self.chat_templates.get("tool_use") if with_tools else None
+        return special or self.chat_templates.get("default")
 
 
 class Tokenizers:
@@ -67,15 +88,17 @@ class Tokenizers:
         tokenizer = self.base
         if own := {name: files[name] for name in TOKENIZER if name in files}:
             # Trainers copy the tokenizer into every adapter, so the same files come up often.
-            key = adapter_files.digest(own)
-            tokenizer = self._recent.pop(key, None) or self._load(own)
+            key = digest(own)
+            tokenizer = self._recent.pop(key) if key in self._recent else self._load(own)
             self._recent[key] = tokenizer
             if len(self._recent) > REMEMBERED:
                 self._recent.popitem(last=False)
         if CHAT_TEMPLATE in files:
-            template = adapter_files.read_text(files, CHAT_TEMPLATE)
+            template = read_text(files, CHAT_TEMPLATE)
             return replace(tokenizer, chat_templates={"default": template})
-        return replace(tokenizer, chat_templates=tokenizer.chat_templates or self.base.chat_templates)
+        return replace(
+            tokenizer, chat_templates=tokenizer.chat_templates or self.base.chat_templates
+        )
 
     def _load(self, own: Files) -> Tokenizer:
         with tempfile.TemporaryDirectory() as folder:
@@ -84,9 +107,9 @@ class Tokenizers:
                 Path(folder, CHAT_TEMPLATE).unlink(missing_ok=True)
             for name, content in own.items():
                 if name.endswith(".json"):
-                    adapter_files.read_json(own, name)
+                    read_json(own, name)
                 if name != "tokenizer.model":
-                    content = adapter_files.read_text(own, name).encode()
+                    content = read_text(own, name).encode()
                 Path(folder, name).write_bytes(content)
             try:
                 return self._reduce(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))

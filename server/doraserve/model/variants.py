@@ -58,7 +58,9 @@ class Variants:
                 value = adapter.merged_parameter(self.model, name)
                 extras[f"parameter {name}"] = value.to("cpu", self.model.parameter(name).dtype)
         if self.operator.dtype == torch.float16:
-            self._check_range([*extras.values(), *(m for u in updates.values() for m in (u.a, u.b))])
+            self._check_range(
+                [*extras.values(), *(m for u in updates.values() for m in (u.a, u.b))]
+            )
         packed = PackedAdapter.of(self._own_head_site + 1, updates, biases, extras)
         return packed.at(self.operator.staged(packed.buffer))
 
@@ -107,7 +109,9 @@ class Variants:
                 weight, entry = operator.dense(projection, columns), packed.entries[site]
                 bias = None if projection.bias is None else projection.bias[columns]
                 if entry.rank:
-                    weight = merged_weight(weight, operator.unpack_update(packed, site, *weight.shape))
+                    weight = merged_weight(
+                        weight, operator.unpack_update(packed, site, *weight.shape)
+                    )
                 if entry.bias:
                     bias = packed.read(entry.bias, torch.float32, len(weight))
                 weights.append(weight.to(operator.dtype))
@@ -115,9 +119,13 @@ class Variants:
             self._check_range(weights)
             projections[index] = operator.stack(weights, biases, projection.first_site)
         operator.synchronize()
-        return replace(variant, weights=Weights(projections, variant.weights.parameters, merged=True))
+        return replace(
+            variant, weights=Weights(projections, variant.weights.parameters, merged=True)
+        )
 
-    def _adapted(self, weights: Weights, packed: PackedAdapter | None) -> list[tuple[int, Projection]]:
+    def _adapted(
+        self, weights: Weights, packed: PackedAdapter | None
+    ) -> list[tuple[int, Projection]]:
         return [
             (index, projection)
             for index, projection in enumerate(weights.projections)
@@ -164,7 +172,9 @@ class Variants:
         projection, bias = None, own.get("bias")
         if "weight" in own:
             depth = self.layout.layers[self.layout.head].in_features
-            projection = Projection(own["weight"], bias, depth, (0, vocab_size), self._own_head_site)
+            projection = Projection(
+                own["weight"], bias, depth, (0, vocab_size), self._own_head_site
+            )
         token_bias = bias[own["ids"]] if bias is not None and "ids" in own else None
         return OwnHead(projection, _token_rows(own), token_bias)
 

@@ -79,7 +79,14 @@ def rotate_and_store(dtype: torch.dtype) -> Kernel:
 
 @inlined
 def _to_weights(
-    scores: Floats, count: int, low: int, high: int, cap: Float, state: Floats, sums: Floats, dim: int
+    scores: Floats,
+    count: int,
+    low: int,
+    high: int,
+    cap: Float,
+    state: Floats,
+    sums: Floats,
+    dim: int,
 ) -> None:
     """Turn one query's scores into softmax numerators, with zeros outside `low` to `high`.
 
@@ -128,7 +135,10 @@ def attend(
     if task >= tasks:
         return tasks
     # Last tile first: a prompt's later tiles are the longer tasks.
-    tile, kv_head = tiles + 1 + (tiles[0] - 1 - task // kv_heads) * QUERY_TILE_WORDS, task % kv_heads
+    tile, kv_head = (
+        tiles + 1 + (tiles[0] - 1 - task // kv_heads) * QUERY_TILE_WORDS,
+        task % kv_heads,
+    )
     first_row, position, pages = tile[0], tile[2], all_pages + tile[3]
     group, padded, stride = heads // kv_heads, ceil_div(dim, PANEL) * PANEL, BLOCK + PANEL
     queries, end, reach = tile[1] * group, position + tile[1], window if window else 1 << 40

@@ -52,7 +52,9 @@ class CpuKernels(Kernels):
 
         return replay
 
-    def add_norm(self, x: Tensor | None, residual: Tensor, norm: Norm, scale: float = 1.0) -> Tensor:
+    def add_norm(
+        self, x: Tensor | None, residual: Tensor, norm: Norm, scale: float = 1.0
+    ) -> Tensor:
         rows, width = residual.shape
         out = output(rows, width)
         pointwise.add_norm(rows, x, scale, residual, out, width, norm.weight, norm.eps, norm.offset)

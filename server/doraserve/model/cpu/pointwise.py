@@ -80,7 +80,11 @@ def norm_columns(
 def gated(task: int, rows: int, gate_up: Floats, out: Floats, width: int, is_gelu: int) -> int:
     linear, cubic = (GELU_LINEAR, GELU_CUBIC) if is_gelu else (ONE, ZERO)
     for row in task_rows(task, rows):
-        gate, up, result = gate_up + 2 * row * width, gate_up + (2 * row + 1) * width, out + row * width
+        gate, up, result = (
+            gate_up + 2 * row * width,
+            gate_up + (2 * row + 1) * width,
+            out + row * width,
+        )
         for i in range(width):
             x = gate[i]
             result[i] = x * up[i] / (ONE + exp(-x * (linear + cubic * x * x)))

@@ -77,7 +77,13 @@ def _first(values: Floats, count: int, peak: Float) -> int:
 
 @Kernel
 def pick(
-    row: int, rows: int, logits: Floats, count: int, settings: Floats, scratch: Floats, tokens: Words
+    row: int,
+    rows: int,
+    logits: Floats,
+    count: int,
+    settings: Floats,
+    scratch: Floats,
+    tokens: Words,
 ) -> int:
     if row >= rows:
         return rows

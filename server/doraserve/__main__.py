@@ -1,0 +1,3 @@
+from doraserve.cli.main import main
+
+main()

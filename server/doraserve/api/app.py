@@ -1,0 +1,26 @@
+"""The FastAPI application."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI
+
+from doraserve.api import admin, generate, operations
+from doraserve.api.access import Access
+from doraserve.api.errors import handle_errors
+from doraserve.api.openai import chat, completions, models
+from doraserve.api.service import Service
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPI(
+        title="doraserve",
+        summary="Many DoRA and LoRA adapters, served from one frozen model.",
+        version=version("doraserve"),
+        redoc_url=None,
+    )
+    app.state.service = service
+    for module in (generate, operations, completions, chat, models, admin):
+        app.include_router(module.router)
+    handle_errors(app)
+    app.add_middleware(Access, service=service)
+    return app
