@@ -10,6 +10,7 @@ for _kind in ("DATA", "STATE", "CACHE"):
 for _name in [name for name in os.environ if name.startswith("DORASERVE_")]:
     del os.environ[_name]
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["TRITON_INTERPRET"] = "1"
 
 import pytest
 from hypothesis import settings

@@ -393,7 +393,10 @@ REFUSALS = {
     "bad defaults": (written("generation_config.json", b'{"top_p": 7}'), "top_p must be"),
     "code": (pickled(lambda file: pickle.dump(Payload(), file, 2)), "more than tensors"),
     "huge view": (pickled(lambda file: torch.save(HUGE, file)), "far more data"),
-    "slow pattern": (configured(alpha_pattern={r"(.*)(.*)(.*)(.*)(.*)(.*)(.*)\3\4\5\6\7\8\9[!?]": 1}), "too costly"),
+    "slow pattern": (
+        configured(alpha_pattern={r"(.*)(.*)(.*)(.*)(.*)(.*)(.*)\3\4\5\6\7\8\9[!?]": 1}),
+        "too costly",
+    ),
     "large pattern": (configured(rank_pattern={"((a{999}){999}){999}": 1}), "too costly"),
     "broken pattern": (configured(rank_pattern={"(": 1}), "not a regular expression"),
 }

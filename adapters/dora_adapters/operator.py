@@ -16,7 +16,7 @@ from dora_adapters.packed import PackedAdapter
 
 @dataclass(frozen=True, eq=False)
 class Projection:
-    """Frozen linear layers that read the same input, such as q, k and v, stacked into one.
+    """Up to three frozen linear layers that read the same input (q, k and v), stacked into one.
 
     Each layer is a *site*: a place where an adapter can act. Layer i is site `first_site + i`,
     and its outputs are columns `bounds[i]` to `bounds[i + 1]`.
@@ -53,11 +53,13 @@ class AdapterRows:
     """Which rows of a batch have which adapter. The other rows are the base model's.
 
     `segments` is the host's view. Kernels read `tiles`, int64 on the device: the number of
-    tiles, then (adapter address, first row, rows) for each.
+    tiles, then (adapter address, first row, rows) for each. A launch makes room for `capacity`
+    tiles, which under a graph is more than there are.
     """
 
     segments: Sequence[Segment]
     tiles: Tensor
+    capacity: int = 0
 
 
 class Operator(Device):
@@ -76,7 +78,7 @@ class Operator(Device):
         x: [rows, in]; y: [rows, out].
         """
         y = self.product(x, projection)
-        if rows is not None:
+        if rows is not None and rows.capacity:
             self.adapt(y, x, projection, rows)
         return y
 
@@ -115,7 +117,8 @@ class Operator(Device):
         return words
 
     def rows(self, segments: Sequence[Segment]) -> AdapterRows:
-        return AdapterRows(segments, self.send(self.tiles(segments)))
+        tiles = self.tiles(segments)
+        return AdapterRows(segments, self.send(tiles), capacity=tiles[0])
 
     def stack(
         self, weights: Sequence[Tensor], biases: Sequence[Tensor | None], first_site: int

@@ -1,18 +1,13 @@
 """The adapters of one engine, by name: what operators change, and what requests lease."""
 
 import asyncio
-import hashlib
 import logging
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Literal
-
-import platformdirs
 
 from dora_adapters.adapter import Kind
 from dora_adapters.files import Files
@@ -36,6 +31,7 @@ from doraserve.model.fingerprint import Fingerprint
 from doraserve.model.memory import Budgets
 from doraserve.names import NAME, is_name
 from doraserve.options import Options
+from doraserve.places import adapter_cache, default_store
 
 log = logging.getLogger(__name__)
 
@@ -65,13 +61,6 @@ class Entry:
     error: str | None
 
 
-def default_store(model: str) -> Path:
-    model = str(Path(model).resolve()) if Path(model).is_dir() else model
-    label = re.sub(r"[^\w.-]", "_", Path(model).name)[:64]
-    digest = hashlib.sha256(model.encode()).hexdigest()[:12]
-    return platformdirs.user_data_path("doraserve") / "stores" / f"{label}-{digest}"
-
-
 class Catalog:
     """Lives on the event loop, and leaves all that blocks to threads."""
 
@@ -91,7 +80,7 @@ class Catalog:
                 "disk": options.disk_adapter_space,
             },
             budgets.merges,
-            Spill(platformdirs.user_cache_path("doraserve") / "adapters"),
+            Spill(adapter_cache),
             lambda digest: digest in self._named,
         )
         self._resolver = Resolver(self._store, self._folder, self.library, self._changed)

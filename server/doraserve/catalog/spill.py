@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from dora_adapters.packed import PackedAdapter
 class Spill:
     """A folder under `root`, made at first use and locked for as long as this process lives."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Callable[[], Path]) -> None:
         self._root = root
         self._folder: Path | None = None
         self._lock = -1
@@ -51,9 +52,9 @@ class Spill:
 
     def _path(self, digest: str) -> Path:
         if self._folder is None:
-            self._root.mkdir(parents=True, exist_ok=True, mode=0o700)
+            self._root().mkdir(parents=True, exist_ok=True, mode=0o700)
             self._clear_abandoned()
-            folder = Path(tempfile.mkdtemp(dir=self._root))
+            folder = Path(tempfile.mkdtemp(dir=self._root()))
             self._lock = os.open(folder / "new", os.O_CREAT | os.O_RDWR)
             fcntl.flock(self._lock, fcntl.LOCK_EX)
             (folder / "new").rename(folder / "lock")
@@ -61,7 +62,7 @@ class Spill:
         return self._folder / digest.removeprefix("sha256:")
 
     def _clear_abandoned(self) -> None:
-        for lock in self._root.glob("*/lock"):
+        for lock in self._root().glob("*/lock"):
             with suppress(OSError), lock.open("r+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(lock.parent)

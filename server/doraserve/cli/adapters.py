@@ -13,10 +13,11 @@ from dora_adapters.errors import AdapterError
 from dora_adapters.files import needed
 from doraserve.cli.flags import add_flag
 from doraserve.cli.table import print_table
-from doraserve.cli.token import VARIABLE, token_file
+from doraserve.cli.token import VARIABLE
 from doraserve.errors import DoraserveError
 from doraserve.logs import printable
 from doraserve.names import NAME, is_name
+from doraserve.places import token_file
 from doraserve.sizes import format_size
 
 # For each action but `list` and `load`: what it does, its method, and its route after the name.

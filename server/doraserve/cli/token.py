@@ -4,13 +4,9 @@ import os
 import tempfile
 from pathlib import Path
 
-import platformdirs
+from doraserve.places import token_file
 
 VARIABLE = "DORASERVE_ADMIN_TOKEN"
-
-
-def token_file(port: int) -> Path:
-    return platformdirs.user_state_path("doraserve") / f"admin-token-{port}"
 
 
 def save_token(token: str, port: int) -> Path:

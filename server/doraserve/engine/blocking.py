@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 from doraserve.catalog.catalog import Entry
 from doraserve.engine.engine import Engine
 from doraserve.engine.request import Completion, Request
+from doraserve.model.loading import ModelSource
 from doraserve.options import Options
 
 T = TypeVar("T")
@@ -19,12 +20,12 @@ T = TypeVar("T")
 class BlockingEngine:
     """Runs an `Engine` on an event loop of its own, so it also works in a notebook."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, source: ModelSource | None = None) -> None:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         try:
-            self.engine = self.run(Engine.start(options))
+            self.engine = self.run(Engine.start(options, source))
         except BaseException:
             self._stop()
             raise

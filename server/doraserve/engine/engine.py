@@ -25,7 +25,7 @@ from doraserve.errors import QueueFullError, StartupError, UnavailableError
 from doraserve.model import host
 from doraserve.model.defaults import GenerationDefaults
 from doraserve.model.job import Job
-from doraserve.model.loading import Loaded, load
+from doraserve.model.loading import Loaded, ModelSource, load
 from doraserve.model.tokenizer import Tokenizers
 from doraserve.model.variants import Variants
 from doraserve.options import Options
@@ -78,14 +78,14 @@ class Engine:
         self._watchdog: asyncio.Task[None] | None = None
 
     @classmethod
-    async def start(cls, options: Options) -> Self:
-        """Load the model. The engine is warm when this returns."""
+    async def start(cls, options: Options, source: ModelSource | None = None) -> Self:
+        """Load the model, or take the one that `source` makes. It is warm when this returns."""
         # The model is loaded on the thread that will run it, so that there is one thread pool.
         loading, stepper, ended = Future[Loaded](), Future[StepLoop | None](), Future[None]()
 
         def main() -> None:
             torch.set_num_threads(host.threads())
-            if _settle(loading, partial(load, options)) and (loop := stepper.result()):
+            if _settle(loading, partial(load, options, source)) and (loop := stepper.result()):
                 _settle(ended, loop.run)
 
         threading.Thread(target=main, name="doraserve-steps", daemon=True).start()

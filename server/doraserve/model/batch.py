@@ -34,6 +34,13 @@ class QueryTile(NamedTuple):
 QUERY_TILE_WORDS = len(QueryTile._fields)
 
 
+class Bucket(NamedTuple):
+    """All that a graph knows of a batch: its rows, each of one token, and if any has an adapter."""
+
+    rows: int
+    has_adapters: bool
+
+
 class Batch:
     """Refilled for each forward pass. Its tensors never move, so graphs and tapes may keep them.
 
@@ -79,7 +86,7 @@ class Batch:
     def clear(self) -> None:
         """Let go of the last pass's adapters and weights, which may be waiting to be freed."""
         self.weights = Weights([])
-        self.rows = self.logits = 0
+        self.rows = self.logits = self.query_capacity = 0
         self.adapters.segments = self.logit_adapters.segments = []
         self.spans: list[Span] = []
         self.logit_spans: list[Span] = []
@@ -91,12 +98,31 @@ class Batch:
         return None if self.weights.merged else self.adapters
 
     def fill(
-        self, chunks: Sequence[Chunk[Job]], in_flight: Mapping[Job, int], padded_to: int = 0
+        self,
+        chunks: Sequence[Chunk[Job]],
+        weights: Weights,
+        in_flight: Mapping[Job, int],
+        bucket: Bucket | None = None,
     ) -> None:
-        """Pack `chunks`, which share their weights.
+        """Pack `chunks`, padded to `bucket` if there is one.
 
         A token that the step in flight is still sampling is written as -1 less its index there.
         """
+        sections = self.describe(chunks, weights, in_flight, bucket)
+        host = np.empty(self._starts["pages"] + len(sections["pages"]), dtype=np.int64)
+        for name, values in sections.items():
+            host[self._starts[name] : self._starts[name] + len(values)] = values
+        staged = self._operator.staged(torch.from_numpy(host))
+        self._words[: len(host)].copy_(staged, non_blocking=True)
+
+    def describe(
+        self,
+        chunks: Sequence[Chunk[Job]],
+        weights: Weights,
+        in_flight: Mapping[Job, int],
+        bucket: Bucket | None,
+    ) -> dict[str, Sequence[int]]:
+        """Set the host's view of the batch. Returns what the buffer's sections are to hold."""
         size = self.page_size
         tokens, positions, slots, logit_rows, pages = (array("q") for _ in range(5))
         self.clear()
@@ -118,29 +144,26 @@ class Batch:
             _extend(self.spans, job.variant, row, len(tokens))
             _extend(self.logit_spans, job.variant, first_logit, len(logit_rows))
 
-        self.weights = chunks[0].sequence.variant.weights
-        self.adapters.segments = _segments(self.spans)
-        self.logit_adapters.segments = _segments(self.logit_spans)
         for values, filler in ((tokens, 0), (positions, 0), (slots, -1), (logit_rows, 0)):
-            values.extend([filler] * (padded_to - len(values)))
-        self.rows, self.logits = len(tokens), len(logit_rows)
-        self._upload(
-            tokens=tokens,
-            positions=positions,
-            slots=slots,
-            logit_rows=logit_rows,
-            adapters=self._operator.tiles(self.adapters.segments),
-            logit_adapters=self._operator.tiles(self.logit_adapters.segments),
-            queries=[len(self.queries), *(word for tile in self.queries for word in tile)],
-            pages=pages,
-        )
+            values.extend([filler] * (bucket.rows - len(values) if bucket else 0))
+        self.weights, self.rows, self.logits = weights, len(tokens), len(logit_rows)
+        self.query_capacity = bucket.rows if bucket else len(self.queries)
+        return {
+            "tokens": tokens,
+            "positions": positions,
+            "slots": slots,
+            "logit_rows": logit_rows,
+            "adapters": self._tiles(self.adapters, self.spans, bucket),
+            "logit_adapters": self._tiles(self.logit_adapters, self.logit_spans, bucket),
+            "queries": [len(self.queries), *(word for tile in self.queries for word in tile)],
+            "pages": pages,
+        }
 
-    def _upload(self, **sections: Sequence[int]) -> None:
-        host = np.empty(self._starts["pages"] + len(sections["pages"]), dtype=np.int64)
-        for name, values in sections.items():
-            host[self._starts[name] : self._starts[name] + len(values)] = values
-        staged = self._operator.staged(torch.from_numpy(host))
-        self._words[: len(host)].copy_(staged, non_blocking=True)
+    def _tiles(self, rows: AdapterRows, spans: list[Span], bucket: Bucket | None) -> list[int]:
+        rows.segments = [Segment(v.adapter, start, stop) for v, start, stop in spans if v.adapter]
+        tiles = self._operator.tiles(rows.segments)
+        rows.capacity = bucket.rows * bucket.has_adapters if bucket else tiles[0]
+        return tiles
 
 
 def _extend(spans: list[Span], variant: Variant, start: int, stop: int) -> None:
@@ -148,7 +171,3 @@ def _extend(spans: list[Span], variant: Variant, start: int, stop: int) -> None:
         start = spans.pop().start
     if stop > start:
         spans.append(Span(variant, start, stop))
-
-
-def _segments(spans: list[Span]) -> list[Segment]:
-    return [Segment(v.adapter, start, stop) for v, start, stop in spans if v.adapter is not None]

@@ -23,7 +23,7 @@ from dora_adapters.dora import Update
 from doraserve.model.job import Job
 from doraserve.model.kernels import Kernels
 from doraserve.model.runner import Runner
-from doraserve.model.variants import Variants
+from doraserve.model.weights import Variant
 from doraserve.scheduling.scheduler import Chunk
 
 LENGTH, DECODED = 36, 2
@@ -64,10 +64,9 @@ class Reference:
         rounding = 4 * _error(logits[2], logits[1]) + 2 * torch.finfo(dtype).eps
         return cls(tokens, probe, logits[:2], 1e-3 + rounding)
 
-    def verify(self, runner: Runner) -> float:
+    def verify(self, runner: Runner, probe: Variant) -> float:
         """The served model's error. Raises if it is too large. Overwrites `PAGES` pages."""
-        model, variants = runner.model, Variants(runner.model)
-        probe = variants.place(variants.pack(self.probe), self.probe.vocab_size)
+        model = runner.model
         jobs = [
             Job(tokens=tokens, max_tokens=1, variant=variant, pages=array("q", range(i, PAGES, 2)))
             for i, (tokens, variant) in enumerate(
@@ -80,7 +79,7 @@ class Reference:
         worst = 0.0
         for start, stop in pairwise(cuts):
             chunks = [Chunk(job, start, stop, range(start, stop - 1), draw=0) for job in jobs]
-            served = runner.logits(chunks).view(2, stop - start, -1).cpu()
+            served = runner.logits(chunks).cpu().view(2, stop - start, -1)
             error = _error(served, self.logits[:, start:stop])
             if not error <= self.tolerance:
                 raise DisagreementError(

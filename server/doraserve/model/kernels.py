@@ -28,8 +28,8 @@ class AttentionLayer:
     scale: float
     window: int = 0  # A query sees this many positions, its own included. 0: all.
     soft_cap: float = 0.0
-    keys: Tensor = field(init=False)
-    values: Tensor = field(init=False)
+    keys: Tensor = field(default_factory=Tensor)
+    values: Tensor = field(default_factory=Tensor)
 
     def split(self, qkv: Tensor) -> tuple[Tensor, ...]:
         """Views of q, k and v, each [rows, its heads, head_dim]."""
@@ -49,6 +49,7 @@ class Norm:
 class Kernels:
     name = "torch"
     page_size = 16
+    can_be_captured = False  # In a CUDA graph: whether they read nothing of the batch on the host.
 
     def __init__(self, operator: Operator) -> None:
         self.operator = operator
@@ -56,7 +57,7 @@ class Kernels:
 
     def query_rows(self, group: int) -> int:
         """The most rows in a `QueryTile`, where `group` query heads share a key head."""
-        return 256
+        return 64
 
     def empty_cache(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)

@@ -12,16 +12,17 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 
 from dora_adapters.operator import Operator
 from doraserve.errors import StartupError
-from doraserve.model import check, host
+from doraserve.model import check, host, warmup
 from doraserve.model.fingerprint import Fingerprint, fingerprint
+from doraserve.model.graphs import Graphs
 from doraserve.model.kernels import Kernels
-from doraserve.model.memory import Budgets, Usage, share_out
+from doraserve.model.memory import Budgets, share_out
 from doraserve.model.runner import Runner
 from doraserve.model.served import ServedModel
 from doraserve.model.variants import Variants
 from doraserve.options import Options
 from doraserve.scheduling.scheduler import Limits
-from doraserve.sizes import MiB, format_size
+from doraserve.sizes import format_size
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +66,7 @@ def load(options: Options, source: ModelSource | None = None) -> Loaded:
             fallback = f"{type(error).__name__}: {error}"
             log.exception("The fast kernels cannot serve, so plain torch does, far more slowly")
         gc.collect()
+        torch.cuda.empty_cache()
     try:
         return _build(options, source(device, dtype), Kernels(Operator(device, dtype)), fallback)
     except StartupError:
@@ -74,6 +76,13 @@ def load(options: Options, source: ModelSource | None = None) -> Loaded:
 
 
 def _fast_kernels(options: Options, device: torch.device, dtype: torch.dtype) -> Kernels:
+    # Imported here: each compiles as it loads, and neither is needed where the other serves.
+    if options.kernels == "triton" or (options.kernels == "auto" and device.type == "cuda"):
+        from doraserve.model.gpu.kernels import TritonKernels
+
+        return TritonKernels(device, dtype)
+    if device.type != "cpu":
+        raise StartupError("--kernels numba needs --device cpu")
     from doraserve.model.cpu.kernels import CpuKernels
 
     return CpuKernels(dtype)
@@ -87,9 +96,10 @@ def _build(
     samples = fingerprint(plain)
     reference = check.Reference.of(plain, kernels.dtype, longest)
     model = ServedModel(plain, kernels, _limits(options, kernels.device), longest)
-    runner = Runner(model)
+    runner, variants = Runner(model), Variants(model)
+    probe = variants.place(variants.pack(reference.probe), reference.probe.vocab_size)
     context_pages = -(-longest // kernels.page_size)
-    budgets = share_out(options, _usage(runner, context_pages))
+    budgets = share_out(options, warmup.measure(runner, probe, longest))
     pages = min(budgets.kv // model.page_bytes, context_pages * model.batch.limits.sequences)
     max_length = min(longest, pages * kernels.page_size)
     if max_length < longest:
@@ -101,18 +111,13 @@ def _build(
             raise StartupError(problem)
         log.warning("Serving a shorter context: %s", problem)
     model.allocate_cache(max(pages, check.PAGES))
-    error = reference.verify(runner)
+    if kernels.can_be_captured:
+        runner.graphs = Graphs(model)
+        runner.graphs.capture_base()
+    error = reference.verify(runner, probe)
+    model.batch.clear()
     log.info("Start-up check passed: error %.2g, tolerance %.2g", error, reference.tolerance)
     return Loaded(runner, budgets, pages, max_length, samples, fallback)
-
-
-def _usage(runner: Runner, context_pages: int) -> Usage:
-    model = runner.model
-    merged_copy, context = Variants(model).merged_bytes(), context_pages * model.page_bytes
-    limits = model.batch.limits
-    logits = (limits.sequences + limits.scores) * model.layout.vocab_size * 4
-    taken = host.memory_in_use() + 2 * logits + 128 * MiB
-    return Usage(host.memory_limit(), taken, None, merged_copy, context)
 
 
 def _pretrained(options: Options, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:

@@ -20,6 +20,7 @@ class Usage:
     host: int | None  # Of the host, if that is not the device.
     merged_copy: int
     context: int  # The KV pages of one sequence of the greatest length.
+    others: int = 0  # Taken by other programs.
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ def share_out(options: Options, usage: Usage) -> Budgets:
         # A CPU's memory is shared with other programs: take half, unless the model needs more.
         modest = on_cpu and usage.taken < 0.8 * CPU_FRACTION * usage.total
         fraction = CPU_FRACTION if modest else GPU_FRACTION
-    free = int(fraction * usage.total) - usage.taken
+    allowed = min(int(fraction * usage.total), usage.total - usage.others)
+    free = allowed - usage.taken
 
     def given_or(given: int | None, automatic: float) -> int:
         return max(0, int(automatic)) if given is None else given
@@ -54,7 +56,7 @@ def share_out(options: Options, usage: Usage) -> Budgets:
     )
     if not 0 < kv <= left:
         raise StartupError(
-            f"--memory-fraction {fraction} allows {format_size(fraction * usage.total)}, and the "
+            f"--memory-fraction {fraction} allows {format_size(allowed)}, and the "
             f"model takes {format_size(usage.taken)}, which leaves too little for the KV cache, "
             "adapters and merges; raise it, or lower --kv-cache-memory, --adapter-memory, "
             "--host-adapter-memory or --merge-memory"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from doraserve.model.graphs import Graphs
 from doraserve.model.job import Job
 from doraserve.model.sampler import Sampled, Sampler
 from doraserve.model.served import ServedModel
@@ -58,7 +59,10 @@ class Launched:
 class Runner:
     def __init__(self, model: ServedModel) -> None:
         self.model = model
-        self.is_asynchronous = model.device.type == "cuda"
+        self.graphs: Graphs | None = None
+        # Whether to plan each step before the last one has ended. Under Triton's interpreter this
+        # gains nothing, but runs what a GPU would.
+        self.is_asynchronous = model.device.type == "cuda" or model.kernels.can_be_captured
         self._sampler = Sampler(model.kernels)
 
     @torch.inference_mode()
@@ -83,14 +87,19 @@ class Runner:
     @torch.inference_mode()
     def logits(self, chunks: Sequence[Chunk[Job]], previous: Launched | None = None) -> Tensor:
         """A row for each position that `chunks` score or draw from. They share their weights."""
-        batch = self.model.batch
-        batch.fill(chunks, previous.index_of if previous else {})
+        batch, weights = self.model.batch, chunks[0].sequence.variant.weights
+        bucket = self.graphs.bucket_for(chunks) if self.graphs else None
+        batch.fill(chunks, weights, previous.index_of if previous else {}, bucket)
         if previous and any(chunk.stop > len(chunk.sequence.tokens) for chunk in chunks):
             tokens = batch.tokens[: batch.rows]
             fed = torch.cat(previous.tokens)[(-1 - tokens).clamp(min=0)]
             tokens.copy_(torch.where(tokens < 0, fed, tokens))
-        logits = self.model.logits()
-        for variant, start, stop in batch.logit_spans:
+        spans = batch.logit_spans
+        if self.graphs and bucket:
+            logits = self.graphs.replay(bucket)[: len(chunks)]
+        else:
+            logits = self.model.logits()
+        for variant, start, stop in spans:
             if variant.vocab_size < logits.shape[1]:
                 logits[start:stop, variant.vocab_size :] = -torch.inf
         return logits

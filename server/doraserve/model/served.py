@@ -54,6 +54,8 @@ class ServedModel(Base):
                 if self._is_linear(module) and path not in self.sites:
                     model.set_submodule(path, self._stacked(module))
         del self._paths
+        # Or transformers would look for padding among the tokens, and wait for the device to do so.
+        model.config.pad_token_id = None
         self.base = Variant(Weights(self.projections), self.layout.vocab_size)
 
     @property

@@ -34,17 +34,22 @@ class CpuKernels(Kernels):
         return memory[-memory.data_ptr() % 64 :][:size].view(self.dtype).view(shape)
 
     def replayable(self, stack: Stack, batch: Batch) -> Stack:
-        tapes: WeakKeyDictionary[Weights, tuple[Tape, Tensor]] = WeakKeyDictionary()
+        # For each set of weights, a tape with the adapters' kernels and one without.
+        recorded: WeakKeyDictionary[Weights, dict[bool, tuple[Tape, Tensor]]] = WeakKeyDictionary()
         fixed: list[Tensor] = []
 
         def replay(*inputs: Tensor) -> Tensor:
             if not fixed:
                 fixed.extend(torch.empty(batch.limits.tokens, x.shape[1]) for x in inputs)
-            if batch.weights not in tapes:
+            tapes, has_adapters = (
+                recorded.setdefault(batch.weights, {}),
+                batch.adapters.capacity > 0,
+            )
+            if has_adapters not in tapes:
                 tape = Tape()
                 with tape.recording():
-                    tapes[batch.weights] = tape, stack(*fixed)
-            tape, result = tapes[batch.weights]
+                    tapes[has_adapters] = tape, stack(*fixed)
+            tape, result = tapes[has_adapters]
             for buffer, x in zip(fixed, inputs, strict=True):
                 buffer[: batch.rows] = x
             tape.replay(batch.rows)

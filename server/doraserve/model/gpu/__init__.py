@@ -1,0 +1,1 @@
+"""The model's kernels in Triton."""
