@@ -97,6 +97,19 @@ def assert_serves(engine, oracles, requests=None):
     return completions
 
 
+def mean_errors(engine, requests, exact, rounded):
+    """Against float32 PEFT: the engine's, and that of PEFT itself in a narrower type."""
+    ours, theirs = [], []
+    for request, done in zip(requests, engine.generate(requests, progress=False), strict=True):
+        expected, peft = (
+            logprobs(each[request.adapter], request.prompt, done.token_ids)
+            for each in (exact, rounded)
+        )
+        ours.append(torch.tensor(done.logprobs) - expected)
+        theirs.append(peft - expected)
+    return float(torch.cat(ours).abs().mean()), float(torch.cat(theirs).abs().mean())
+
+
 def edit_config(folder, remove=(), **changes):
     path = folder / "adapter_config.json"
     config = {k: v for k, v in json.loads(path.read_text()).items() if k not in remove}

@@ -32,6 +32,13 @@ def wait_until(condition, seconds=30.0):
         time.sleep(0.02)
 
 
+def raw_post(path, body):
+    """The bytes of a call, for tests that treat the connection as no HTTP client would."""
+    content = json.dumps(body)
+    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
+    return f"{head}Content-Length: {len(content)}\r\n\r\n{content}".encode()
+
+
 class Process:
     """A child process with its output in a file. It ends with the `with` block."""
 

@@ -154,3 +154,13 @@ def test_running_out_of_memory_fails_that_call_alone(step, base, adapter_dir, st
     engine.load("new", adapter_dir / "dora")
     assert engine.merge("new").mode == "merged"
     assert_serves(engine, {None: load_peft(base), "new": load_peft(base, adapter_dir / "dora")})
+
+
+def test_the_gpu_check_runs_on_the_cpu_without_the_web_stack(tmp_path):
+    for absent in ("fastapi", "pydantic", "prometheus_client", "platformdirs", "llguidance"):
+        (tmp_path / f"{absent}.py").write_text(f"raise ModuleNotFoundError(name={absent!r})")
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    command = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu"]
+    output = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert output.stdout.endswith("All passed\n"), output.stdout + output.stderr
+    assert "ok    PEFT" in output.stdout

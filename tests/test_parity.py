@@ -92,20 +92,8 @@ def test_half_precision_is_about_as_close_as_peft_is(dtype, kernels, base, adapt
     engine = start(base, adapter_dir=adapter_dir, dtype=dtype, kernels=kernels)
     exact = oracles_for(base, adapter_dir)
     rounded = oracles_for(base, adapter_dir, dtype=getattr(torch, dtype))
-    ours, theirs = errors(engine, requests_for(exact, max_tokens=60), exact, rounded)
+    ours, theirs = oracle.mean_errors(engine, requests_for(exact, max_tokens=60), exact, rounded)
     assert ours <= 1.25 * theirs
-
-
-def errors(engine, requests, exact, rounded):
-    ours, theirs = [], []
-    for request, done in zip(requests, engine.generate(requests, progress=False), strict=True):
-        expected, peft = (
-            oracle.logprobs(each[request.adapter], request.prompt, done.token_ids)
-            for each in (exact, rounded)
-        )
-        ours.append(torch.tensor(done.logprobs) - expected)
-        theirs.append(peft - expected)
-    return float(torch.cat(ours).abs().mean()), float(torch.cat(theirs).abs().mean())
 
 
 def test_a_fresh_adapter_changes_nothing(base, start, tmp_path):

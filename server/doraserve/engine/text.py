@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from doraserve.model.tokenizer import Vocabulary
 
 INCOMPLETE = "\ufffd"
-CONTEXT = 4
+CONTEXT = 8
 
 
 class Detokenizer:
@@ -13,13 +13,11 @@ class Detokenizer:
 
     def __init__(self, vocabulary: Vocabulary, context: Sequence[int] = ()) -> None:
         self._vocabulary = vocabulary
-        self._window = [token for token in context[-CONTEXT:] if token not in vocabulary.special]
+        tail = [token for token in context[-CONTEXT:] if token not in vocabulary.special]
+        endings = (tail[start:] for start in reversed(range(len(tail))))
+        # It starts with the context's last whole character, if there is one.
+        self._window = next((e for e in endings if INCOMPLETE not in vocabulary.decode(e)), [])
         self._given = vocabulary.decode(self._window)  # The window's text that is not to be given.
-        if self._given.endswith(INCOMPLETE) or self._given.startswith(INCOMPLETE):
-            self._window = self._window[-1:]
-            self._given = vocabulary.decode(self._window)
-            if INCOMPLETE in self._given:
-                self._window, self._given = [], ""
         self._settled = len(self._window)
 
     def push(self, token: int) -> str:

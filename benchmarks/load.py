@@ -1,0 +1,93 @@
+"""Drives a server over HTTP, and measures what its clients see."""
+
+import asyncio
+import json
+import random
+import statistics
+import time
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import aiohttp
+
+
+@dataclass
+class Result:
+    tokens: int = 0
+    seconds: float = 0.0
+    first_tokens: list[float] = field(default_factory=list)
+    gaps: list[float] = field(default_factory=list)
+
+    @property
+    def rate(self):
+        return self.tokens / self.seconds
+
+
+def percentile(values, share):
+    return sorted(values)[int(share * (len(values) - 1))] if values else float("nan")
+
+
+def prompts(count, length, vocab_size=10_000):
+    """Random each time, so that no server's prefix cache helps."""
+    return [random.choices(range(100, vocab_size), k=length) for _ in range(count)]
+
+
+def zipf(names, count):
+    weights = [1 / place for place in range(1, len(names) + 1)]
+    return random.Random(0).choices(names, weights, k=count)
+
+
+def completion(prompt, model, tokens, **more):
+    """A streamed call of /v1/completions, which every peer answers."""
+    body = {"model": model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+    return "/v1/completions", body | streaming | {"ignore_eos": True} | more
+
+
+def drive(url, calls, clients, beside=None):
+    """`clients` clients work through `calls`, each a path and a body. `beside` runs meanwhile."""
+
+    async def run():
+        result, pending = Result(), iter(calls)
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=3600)
+        async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
+
+            async def client():
+                for path, body in pending:
+                    await _call(session, path, body, result)
+
+            background = asyncio.create_task(beside(session)) if beside else None
+            started = time.perf_counter()
+            await asyncio.gather(*(client() for _ in range(clients)))
+            result.seconds = time.perf_counter() - started
+            if background and not background.cancel():
+                background.result()
+        return result
+
+    return asyncio.run(run())
+
+
+async def _call(session, path, body, result):
+    started, moments, last = time.perf_counter(), [], None
+    async with session.post(path, json=body) as response:
+        if not response.ok:
+            raise RuntimeError(f"{response.status}: {await response.text()}")
+        if not body.get("stream"):
+            last = await response.read()
+        async for line in response.content:
+            if line.startswith(b"data: {"):
+                last = line[6:]
+                if b'"choices":[]' not in line:
+                    moments.append(time.perf_counter())
+    result.tokens += json.loads(last)["usage"]["completion_tokens"]
+    result.first_tokens += [moment - started for moment in moments[:1]]
+    result.gaps += [later - earlier for earlier, later in pairwise(moments)]
+
+
+def interleaved(runs, rounds):
+    """The median rate of each of `runs`. They take turns, so that drift favours none."""
+    rates = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            rates[name].append(run().rate)
+    return {name: statistics.median(values) for name, values in rates.items()}
