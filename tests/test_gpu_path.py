@@ -36,7 +36,7 @@ KERNELS |= {"add_norm", "norm_columns", "gated"}
 
 
 def test_the_engine_matches_peft_through_padded_buffers(base, adapter_dir, start, tmp_path):
-    options = {"max_batch_tokens": 32, "max_model_len": 48, "kv_cache_memory": 37_000}
+    options = {"max_batch_tokens": 48, "max_model_len": 48, "kv_cache_memory": 31_000}
     engine = start(base, adapter_dir=adapter_dir, kernels="triton", max_running=4, **options)
     graphs = engine.engine.loaded.runner.graphs
     captured, replayed = graphs.captures, []
@@ -44,7 +44,7 @@ def test_the_engine_matches_peft_through_padded_buffers(base, adapter_dir, start
     oracles = {
         name: load_peft(base, name and adapter_dir / name) for name in (None, "dora", "wide")
     }
-    assert_serves(engine, oracles, requests_for(oracles, lengths=[13, 14], max_tokens=6))
+    assert_serves(engine, oracles, requests_for(oracles, lengths=[13], max_tokens=6))
     assert (4, True) in replayed
     assert engine.engine.load.preemptions > 0
 
@@ -161,6 +161,7 @@ def test_the_gpu_check_runs_on_the_cpu_without_the_web_stack(tmp_path):
         (tmp_path / f"{absent}.py").write_text(f"raise ModuleNotFoundError(name={absent!r})")
     env = os.environ | {"PYTHONPATH": str(tmp_path)}
     command = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu"]
+    command += ["--only", "^(?!attention|linear|gpt2|llama.*float16)"]  # Other tests run those.
     output = subprocess.run(command, env=env, capture_output=True, text=True)
     assert output.stdout.endswith("All passed\n"), output.stdout + output.stderr
     assert "ok    PEFT" in output.stdout

@@ -6,6 +6,7 @@ without a GPU, `--device cpu` runs the same parts on tiny models, under Triton's
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import time
@@ -21,7 +22,7 @@ def run_part(name, given):
     failures = 0
     parts = {"kernels": checks.kernels, "engine": checks.engine, "speed": speed.steps}
     for title, step in parts[name](given.device):
-        if given.only not in title:
+        if not re.search(given.only, title):
             continue
         started = time.monotonic()
         try:
@@ -37,7 +38,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: all")
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--only", default="", help="run the steps whose titles hold this")
+    parser.add_argument("--only", default="", help="run the steps whose titles match this regex")
     parser.add_argument("--inline", action="store_true", help="in this process, with no limit")
     given = parser.parse_args()
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}

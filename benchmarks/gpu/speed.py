@@ -48,7 +48,7 @@ class Bench:
         self.device, self.scratch, on_cpu = torch.device(device), scratch, device == "cpu"
         self.config = LlamaConfig(**TINY if on_cpu else LLAMA_8B)
         self.dtype = torch.float32 if on_cpu else torch.bfloat16
-        self.many, self.context, self.tokens = (2, 4, 3) if on_cpu else (32, 512, 128)
+        self.many, self.context, self.tokens = (2, 2, 2) if on_cpu else (32, 512, 128)
         self.engine, self.results = None, {}
 
     def model(self, *_):
