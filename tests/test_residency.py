@@ -105,6 +105,15 @@ def test_budgets_are_refusals_that_name_their_flag(base, many, adapter_dir, star
     assert start(base, merge=["one"]).adapters()[0].mode == "merged"
 
 
+def test_pins_that_no_longer_all_fit_do_not_block_each_other(base, many, start):
+    roomy = start(base)
+    for name in NAMES[:3]:
+        roomy.load(name, many / name, pinned=True)
+    entries = start(base, adapter_memory=2 * SIZE).adapters()
+    assert sorted(entry.residency for entry in entries) == ["device", "device", "host"]
+    assert [entry.residency for entry in entries if entry.error] == ["host"]
+
+
 def test_a_running_request_keeps_its_version_and_mode(base, many, start, tmp_path):
     blocking = start(base)
     blocking.load("a", shutil.copytree(many / "a0", tmp_path / "a"))

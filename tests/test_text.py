@@ -25,6 +25,11 @@ def test_any_tokens_stream_to_their_whole_text(tokens):
     assert streamed(BYTES, tokens) == BYTES.backend.decode(tokens, skip_special_tokens=True)
 
 
+@given(st.lists(st.sampled_from(BYTES.encode("🙂", False)), min_size=40, max_size=200))
+def test_long_runs_of_stray_bytes(tokens):
+    assert streamed(BYTES, tokens) == BYTES.decode(tokens)
+
+
 @pytest.mark.parametrize("vocabulary", [BYTES, SENTENCEPIECE])
 @given(st.text("a é日🙂", min_size=1), st.text("a é日🙂"))
 def test_a_continuation_keeps_its_spaces_and_characters(vocabulary, prompt, continuation):

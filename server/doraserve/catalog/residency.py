@@ -94,7 +94,8 @@ class Residency:
 
     def require_room(self, version: Version, without: Version | None = None) -> None:
         """Raise if `version` could never reach the device, even with `without` gone."""
-        kept = sum(other.summary.bytes for other in self._kept - {version, without})
+        others = self._kept - {version, without}
+        kept = sum(other.summary.bytes for other in others if other in self._device)
         if version.summary.bytes + kept > self._device.budget:
             raise NoRoomError(
                 f"the adapter takes {format_size(version.summary.bytes)}, and --adapter-memory is "
@@ -206,14 +207,14 @@ class Residency:
     async def trim(self) -> None:
         """Bring the host within its budget. What is needed and cannot be spilled stays."""
         async with self._trimming:
-            for version in list(self._host) if self._host.used > self._host.budget else []:
-                if self._host.used <= self._host.budget:
-                    break
-                if version not in self._host or not (
-                    await self._spilled(version) or self._is_spare(version)
-                ):
-                    continue
-                if version in self._host:
+            staying: set[Version] = set()
+            while self._host.used > self._host.budget:
+                version = next((each for each in self._host if each not in staying), None)
+                if version is None:
+                    return
+                if not (await self._spilled(version) or self._is_spare(version)):
+                    staying.add(version)
+                elif version in self._host:
                     self._host.discard(version)
                     self._host.evictions += 1
                     version.host = None

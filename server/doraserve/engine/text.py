@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from doraserve.model.tokenizer import Vocabulary
 
 INCOMPLETE = "\ufffd"
-CONTEXT = 8
+CONTEXT, LONGEST_WINDOW = 8, 32
 
 
 class Detokenizer:
@@ -26,6 +26,11 @@ class Detokenizer:
             return ""
         self._window.append(token)
         text = self._vocabulary.decode(self._window)
+        if text.endswith(INCOMPLETE) and len(self._window) > LONGEST_WINDOW:
+            # Stray bytes without end. Only the last character can still change.
+            new, self._window = text[len(self._given) : -1], self._window[-CONTEXT:]
+            self._settled, self._given = 0, self._vocabulary.decode(self._window)[:-1]
+            return new
         if text.endswith(INCOMPLETE):
             new = text.rstrip(INCOMPLETE)[len(self._given) :]
             self._given += new
