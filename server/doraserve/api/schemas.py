@@ -4,13 +4,13 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, StrictInt
+from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 from doraserve.errors import InvalidRequestError
 
 T = TypeVar("T")
 # A million wrong items must give one error, not a million.
-Many = Annotated[list[T], FailFast()]
+Many = Annotated[list[T], Field(fail_fast=True)]
 TokenIds = Many[StrictInt]
 
 
