@@ -7,7 +7,7 @@ import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from dora_adapters.errors import AdapterError
 from dora_adapters.files import needed
@@ -61,13 +61,15 @@ def _list(arguments: argparse.Namespace) -> None:
 def _act(arguments: argparse.Namespace) -> None:
     if reply := _call(arguments, arguments.method, _named(arguments) + arguments.route):
         _show(arguments, reply, [reply])
+    elif not arguments.json:
+        print(f"Unloaded {arguments.name}")
 
 
 def _load(arguments: argparse.Namespace) -> None:
     folder, pinned = Path(arguments.source), arguments.pinned
     if not arguments.upload:
         # A server on this machine has a working folder of its own.
-        is_here = urlsplit(arguments.url).hostname in LOOPBACK and folder.is_dir()
+        is_here = _address(arguments.url).hostname in LOOPBACK and folder.is_dir()
         body = {"source": str(folder.absolute()) if is_here else arguments.source, "pinned": pinned}
         reply = _call(arguments, "PUT", _named(arguments), json=body)
         return _show(arguments, reply, [reply])
@@ -88,22 +90,35 @@ def _named(arguments: argparse.Namespace) -> str:
     return f"/{arguments.name}"
 
 
+def _address(url: str) -> SplitResult:
+    with suppress(ValueError):
+        address = urlsplit(url)
+        if address.scheme in ("http", "https") and address.hostname and address.port != 0:
+            return address
+    raise DoraserveError(f"{url} is not a URL such as http://127.0.0.1:8000; see --url")
+
+
 def _call(arguments: argparse.Namespace, method: str, route: str, **body: Any) -> Any:
     import httpx
 
     url = arguments.url.rstrip("/")
+    is_local, token = _address(url).hostname in LOOPBACK, _token(url)
+    if not token.isprintable():  # httpx would quote it in its error.
+        raise DoraserveError(f"{VARIABLE} holds a control character, which no header can carry")
     try:
         response = httpx.request(
             method,
             f"{url}/admin/adapters{route}",
-            headers={"Authorization": f"Bearer {_token(url)}"},
+            headers={"Authorization": f"Bearer {token}".encode()},
             timeout=httpx.Timeout(None, connect=10),
-            trust_env=urlsplit(url).hostname not in LOOPBACK,
+            trust_env=not is_local,
             **body,
         )
         reply: Any = response.json() if response.content else None
         if response.is_success:
             return reply
+        if response.status_code == 401:
+            raise DoraserveError(f"{url} refuses the token; set {VARIABLE} to the server's")
         raise DoraserveError(reply["error"]["message"])
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise DoraserveError(f"cannot reach {url}: {error}; see --url") from error
@@ -115,7 +130,7 @@ def _token(url: str) -> str:
     if token := os.environ.get(VARIABLE, "").strip():
         return token
     # A local server's token is never sent to another machine.
-    if (address := urlsplit(url)).hostname in LOOPBACK:
+    if (address := _address(url)).hostname in LOOPBACK:
         with suppress(OSError):
             return token_file(address.port or 80).read_text()
     raise DoraserveError(f"no server on this machine has made a token for {url}; set {VARIABLE}")
