@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from doraserve.api import admin, generate, operations
+from doraserve.api import admin, console, generate, insight, operations
 from doraserve.api.access import Access
 from doraserve.api.errors import handle_errors
 from doraserve.api.openai import chat, completions, models
@@ -19,7 +19,7 @@ def create_app(service: Service) -> FastAPI:
         redoc_url=None,
     )
     app.state.service = service
-    for module in (generate, operations, completions, chat, models, admin):
+    for module in (generate, operations, completions, chat, models, admin, insight, console):
         app.include_router(module.router)
     handle_errors(app)
     app.add_middleware(Access, service=service)

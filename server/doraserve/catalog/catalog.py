@@ -10,7 +10,8 @@ from functools import partial
 from typing import Literal
 
 from dora_adapters.adapter import Kind
-from dora_adapters.files import Files
+from dora_adapters.analysis import Analysis
+from dora_adapters.files import Files, read_folder
 from doraserve.catalog.folder import AdapterFolder
 from doraserve.catalog.library import Lease, Library
 from doraserve.catalog.residency import TierName
@@ -25,6 +26,7 @@ from doraserve.errors import (
     DoraserveError,
     InvalidRequestError,
     StartupError,
+    StoreError,
     UnknownAdapterError,
 )
 from doraserve.model.fingerprint import Fingerprint
@@ -85,6 +87,7 @@ class Catalog:
         )
         self._resolver = Resolver(self._store, self._folder, self.library, self._changed)
         self._tasks = SharedTasks()
+        self._analysing = asyncio.Lock()  # Each analysis holds an adapter's files in memory.
         self._named: dict[str, list[str]] = {}  # By digest.
         self._wanted: dict[str, bool] = {}
         self._arranged = self._store.records
@@ -200,6 +203,20 @@ class Catalog:
             await self._resolver.examine(name)
         stored = {name for name, record in self._store.records.items() if record.version}
         return [self._entry(n) for n in sorted({*in_folder, *stored, *self._store.damaged})]
+
+    async def analysis(self, name: str) -> Analysis:
+        """Of the files that `name` has now, in its folder or in the store."""
+        async with self._analysing:
+            await self._resolver.require(name)
+            files, summary = None, self._resolver.summary(name)
+            with refusing(name):
+                if self._folder and name in self._resolver.watched:
+                    files = await asyncio.to_thread(read_folder, self._folder.root / name)
+                elif summary:
+                    files = await asyncio.to_thread(self._store.read, summary.digest)
+                if not files:
+                    raise StoreError(f"the files of {name} have left the store; load it again")
+                return await self.library.analyse(files)
 
     def on_device(self) -> list[str]:
         """The names whose versions are on the device."""

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dora_adapters import files as adapter_files
+from dora_adapters.analysis import Analysis, analyse
+from dora_adapters.binding import bind
 from dora_adapters.files import Files
 from doraserve.catalog.merges import Merges
 from doraserve.catalog.residency import Residency, TierName
@@ -73,6 +75,11 @@ class Library:
         """Check `files`, and keep nothing of them."""
         digest = await self._worker.run(adapter_files.digest, files)
         return (await self._worker.run(self._preparer.prepare, files, digest)).summary
+
+    async def analyse(self, files: Files) -> Analysis:
+        """From the files, since a version holds its matrices rounded and packed."""
+        base = self._preparer.variants.model
+        return await self._worker.run(lambda: analyse(bind(files, base), base))
 
     async def lease(self, version: Version, merged: bool) -> Lease:
         version.users += 1
