@@ -37,17 +37,18 @@ export async function showPlot(name) {
   }
 }
 
-/** Round ticks from 0 that cover `values`, and where a value falls between two pixels. */
+/** Round ticks that cover `values`, and where a value falls between two pixels. */
 function axis(values, from, to) {
-  const greatest = Math.max(...values) || 1;
-  const power = 10 ** Math.floor(Math.log10(greatest / 4));
-  const step = power * [1, 2, 5, 10].find((factor) => 5 * factor * power >= greatest);
-  const steps = Math.ceil(greatest / step);
-  const label = (value) =>
-    value && step < 1e-3 ? value.toExponential(1) : String(Number(value.toPrecision(3)));
-  const at = (value) => from + ((to - from) * value) / (steps * step);
-  const ticks = Array.from({ length: steps + 1 }, (_, n) => [at(n * step), label(n * step)]);
-  return { at, ticks };
+  const [least, greatest] = [Math.min(...values), Math.max(...values)];
+  const span = greatest - least || greatest || 1;
+  const power = 10 ** Math.floor(Math.log10(span / 4));
+  const step = power * [1, 2, 5, 10].find((factor) => 4.001 * factor * power >= span);
+  const first = Math.floor(least / step);
+  const steps = Math.max(1, Math.ceil(greatest / step) - first);
+  const at = (value) => from + ((to - from) * (value / step - first)) / steps;
+  const label = (value) => (value && value < 1e-3 ? value.toExponential() : String(value));
+  const ticks = Array.from({ length: steps + 1 }, (_, n) => (first + n) * step);
+  return { at, ticks: ticks.map((tick) => [at(tick), label(Number(tick.toPrecision(10)))]) };
 }
 
 function draw() {
