@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,13 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from dora_adapters.dora import projected, squared_norm
+
+# Where the decoder is: in a multimodal model, in one before transformers 4.52, and in a text model.
+DECODERS = ("model.language_model.", "language_model.model.", "model.")
+
+
+class Removed(nn.Module):
+    """Marks where a multimodal model had a part that text never passes through."""
 
 
 @dataclass(frozen=True)
@@ -33,29 +41,56 @@ class Layout:
     embedding: str
     head: str
     tied: bool
+    removed: tuple[str, ...] = ()  # The paths of `Removed` modules.
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Layout":
         layers = {}
         for path, module in model.named_modules():
-            if isinstance(module, nn.Linear):
+            if _is_linear(module):
                 layers[path] = Layer(module.out_features, module.in_features, False)
             elif isinstance(module, Conv1D | nn.Embedding):
                 layers[path] = Layer(module.weight.shape[1], module.weight.shape[0], True)
-        parameters = model.named_parameters(remove_duplicate=False)
+        shapes = {n: tuple(p.shape) for n, p in model.named_parameters(remove_duplicate=False)}
+        for path, layer in layers.items():
+            if not layer.transposed:  # A 4-bit weight is stored as one column.
+                shapes[f"{path}.weight"] = layer.out_features, layer.in_features
         paths = {module: path for path, module in model.named_modules()}
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         return cls(
             layers,
-            {name: tuple(parameter.shape) for name, parameter in parameters},
+            shapes,
             paths[embedding],
             paths[head],
             tied=embedding.weight is head.weight,
+            removed=tuple(path for module, path in paths.items() if isinstance(module, Removed)),
         )
 
     @property
     def vocab_size(self) -> int:
         return self.layers[self.embedding].in_features
+
+    def spellings(self, path: str) -> list[str]:
+        """`path`, then its names where the same decoder is or is not in a multimodal model."""
+        for prefix in DECODERS:
+            if path.startswith(prefix):
+                return [path, *(other + path.removeprefix(prefix) for other in DECODERS)]
+        bare = path.removeprefix("language_model.")
+        return [path, bare, f"language_model.{bare}", f"model.{bare}"]
+
+    def resolve(self, path: str) -> str | None:
+        """This model's name for an adapter's module or parameter. None if it was removed."""
+        spellings = self.spellings(path)
+        if any(name.startswith(f"{part}.") for name in spellings for part in self.removed):
+            return None
+        return next((n for n in spellings if n in self.layers or n in self.shapes), path)
+
+
+def _is_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
+    """Some routers subclass `nn.Linear` and return more than a product. Quantised layers do not."""
+    return isinstance(module, nn.Linear) and (
+        type(module).forward is nn.Linear.forward or not module.weight.is_floating_point()
+    )
 
 
 class Base(ABC):

@@ -57,8 +57,20 @@ class _Binder:
     def __init__(
         self, config: AdapterConfig, saved: dict[Role, dict[str, Saved]], base: Base
     ) -> None:
-        self.config, self.saved, self.base, self.layout = config, saved, base, base.layout
+        self.config, self.base, self.layout = config, base, base.layout
         self.tables = (self.layout.embedding, self.layout.head)
+        self.saved: dict[Role, dict[str, Saved]] = {role: {} for role in saved}
+        self.saved_as: dict[str, str] = {}  # The config's patterns are for these names.
+        for role, by_name in saved.items():
+            for name, tensor in by_name.items():
+                if (path := self.layout.resolve(name)) is None:
+                    continue
+                if self.saved_as.setdefault(path, name) != name:
+                    raise AdapterError(f"{path} is saved under two prefixes; keep one of them")
+                self.saved[role][path] = tensor
+        self.is_renamed = any(path != name for path, name in self.saved_as.items())
+        if not self.saved_as:
+            raise AdapterError("the adapter changes nothing that text passes through")
 
     def bind(self) -> Adapter:
         saved_parameters = self._saved_parameters()
@@ -85,7 +97,12 @@ class _Binder:
     def _is_copied(self, path: str) -> bool:
         """Whether PEFT gives this module a weight of its own, apart from the base's."""
         tying = self.layout.tied and self.config.ensure_weight_tying and path in self.tables
-        return any(map(self.config.saves, self.tables if tying else [path]))
+        paths = self.tables if tying else [path]
+        return any(self.config.saves(name) for x in paths for name in self._spellings(x))
+
+    def _spellings(self, path: str) -> list[str]:
+        """The names that the config may know a module by."""
+        return self.layout.spellings(path) if self.is_renamed else [path]
 
     def _saved_parameters(self) -> dict[str, Saved]:
         """Whole parameters. A trained copy wins over the frozen one that it was made from."""
@@ -154,7 +171,9 @@ class _Binder:
         keys = {path: saved.key for path, saved in (biases | magnitudes | b | a).items()}
         layers = {path: self._layer(path, key, vocab_size) for path, key in keys.items()}
         updates = {}
-        for path, (rank, scale) in self.config.ranks_and_scales(keys).items():
+        ranks_and_scales = self.config.ranks_and_scales([self.saved_as[path] for path in keys])
+        for path in keys:
+            rank, scale = ranks_and_scales[self.saved_as[path]]
             width, depth = layers[path].out_features, layers[path].in_features
             if self.config.use_dora and path not in magnitudes:
                 raise AdapterError(
@@ -181,9 +200,9 @@ class _Binder:
         embedding, head = self.tables
         found = {}
         for path, saved in self.saved[Role.TOKEN_ROWS].items():
-            ids = self.config.token_indices(path, is_embedding=path == embedding)
+            ids = self.config.token_indices(self.saved_as[path], is_embedding=path == embedding)
             if ids is None and self.layout.tied and path == head:
-                ids = self.config.token_indices(embedding, is_embedding=True)
+                ids = self.config.token_indices(self.saved_as.get(embedding, embedding), True)
             if path not in self.tables or path in updates:
                 raise AdapterError(f"{saved.key} is not for an embedding or a head without LoRA")
             if not ids or max(ids) >= vocab_size or len(set(ids)) < len(ids):

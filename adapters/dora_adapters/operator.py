@@ -124,14 +124,20 @@ class Operator(Device):
         self, weights: Sequence[Tensor], biases: Sequence[Tensor | None], first_site: int
     ) -> Projection:
         """One projection from the weights, each [out, in], and biases of several layers."""
+        widths, depth = [len(weight) for weight in weights], weights[0].shape[1]
+        weight = self.pack_weight(torch.cat([weight.to(self.device) for weight in weights]))
+        return replace(self.outline(widths, depth, biases, first_site), weight=weight)
+
+    def outline(
+        self, widths: Sequence[int], depth: int, biases: Sequence[Tensor | None], first_site: int
+    ) -> Projection:
+        """A projection with no weight: enough for `adapt`, where the product is made elsewhere."""
         bias = None
         if any(part is not None for part in biases):
-            pairs = zip(weights, biases, strict=True)
-            bias = torch.cat([(w.new_zeros(len(w)) if b is None else b).detach() for w, b in pairs])
-            bias = bias.to(self.device, self.activation_dtype)
-        bounds = (0, *accumulate(len(weight) for weight in weights))
-        weight = self.pack_weight(torch.cat([weight.to(self.device) for weight in weights]))
-        return Projection(weight, bias, weights[0].shape[1], bounds, first_site)
+            pairs = zip(widths, biases, strict=True)
+            parts = [torch.zeros(width) if b is None else b.detach() for width, b in pairs]
+            bias = torch.cat([part.to(self.device, self.activation_dtype) for part in parts])
+        return Projection(torch.empty(0), bias, depth, (0, *accumulate(widths)), first_site)
 
     def pack_weight(self, weight: Tensor) -> Tensor:
         """W: [out, in], rounded to the serving type and laid out for `product`."""

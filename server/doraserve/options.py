@@ -17,6 +17,8 @@ class Options:
     served_model_name: str | None = None
     device: str = "auto"
     dtype: str = "auto"
+    quantization: str | None = None
+    trust_remote_code: bool = False
     kernels: str = "auto"
     max_model_len: int | None = None
 

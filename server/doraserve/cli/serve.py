@@ -38,6 +38,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_flag(g, "--served-model-name", str, "NAME", "the base's name in the API (default: MODEL)")
     add_flag(g, "--device", str, "DEVICE", "cpu, cuda or cuda:N", "auto")
     add_flag(g, "--dtype", DTYPES, "TYPE", "float32, bfloat16 or float16", "auto")
+    add_flag(g, "--quantization", one_of("nf4", "int8"), "KIND", "quantise the base: nf4 or int8")
+    add_switch(g, "--trust-remote-code", "run the Python code that comes with MODEL")
     kernels = one_of("auto", "numba", "triton", "torch")
     add_flag(g, "--kernels", kernels, "KIND", "numba, triton or torch, with no fallback", "auto")
     add_flag(g, "--max-model-len", number(int, 4), "TOKENS", "the context (default: the model's)")

@@ -70,9 +70,8 @@ class Engine:
         self._generations: dict[Job, Generation] = {}
         self._capacity = model.batch.limits.sequences + options.max_queue
         self._open = 0
-        scheduler = Scheduler[Job](
-            PagePool(loaded.pages, model.kernels.page_size), model.batch.limits
-        )
+        pool = PagePool(loaded.pages, model.kernels.page_size, shares=not model.state_bytes)
+        scheduler = Scheduler[Job](pool, model.batch.limits, model.short_length)
         hand_over = asyncio.get_running_loop().call_soon_threadsafe
         self._loop = StepLoop(loaded.runner, scheduler, lambda done: hand_over(self._receive, done))
         self._watchdog: asyncio.Task[None] | None = None
@@ -91,7 +90,9 @@ class Engine:
         threading.Thread(target=main, name="doraserve-steps", daemon=True).start()
         try:
             loaded = await asyncio.wrap_future(loading)
-            tokenizers = await asyncio.to_thread(Tokenizers, options.model, options.revision)
+            tokenizers = await asyncio.to_thread(
+                Tokenizers, options.model, options.revision, options.trust_remote_code
+            )
             engine = cls(options, loaded, tokenizers)
         except BaseException:
             stepper.set_result(None)

@@ -61,6 +61,7 @@ class Batch:
         sizes = {
             "tokens": limits.tokens,
             "positions": limits.tokens,
+            "is_long": limits.tokens,
             "slots": limits.tokens,
             "logit_rows": logits,
             "adapters": tiles(limits.tokens, operator.tile_rows, TILE_WORDS),
@@ -75,6 +76,7 @@ class Batch:
         section = dict(zip(sizes, self._words.split(even), strict=True))
 
         self.tokens, self.positions = section["tokens"], section["positions"]
+        self.is_long = section["is_long"]  # Whether the row's request is in the long rotary regime.
         self.slots = section["slots"]  # page * page_size + offset, or -1 for a row of padding
         self.logit_rows = section["logit_rows"]
         self.query_tiles = section["queries"]  # Their number, then each `QueryTile`.
@@ -88,6 +90,7 @@ class Batch:
         self.weights = Weights([])
         self.rows = self.logits = self.query_capacity = 0
         self.adapters.segments = self.logit_adapters.segments = []
+        self.chunks: Sequence[Chunk[Job]] = []
         self.spans: list[Span] = []
         self.logit_spans: list[Span] = []
         self.queries: list[QueryTile] = []
@@ -124,8 +127,9 @@ class Batch:
     ) -> dict[str, Sequence[int]]:
         """Set the host's view of the batch. Returns what the buffer's sections are to hold."""
         size = self.page_size
-        tokens, positions, slots, logit_rows, pages = (array("q") for _ in range(5))
+        tokens, positions, is_long, slots, logit_rows, pages = (array("q") for _ in range(6))
         self.clear()
+        self.chunks = chunks
         for chunk in chunks:
             job, start, stop = chunk.sequence, chunk.start, chunk.stop
             row, first_logit = len(tokens), len(logit_rows)
@@ -133,6 +137,7 @@ class Batch:
             if stop > len(job.tokens):
                 tokens.append(-1 - in_flight[job])
             positions.extend(range(start, stop))
+            is_long.extend([job.is_long] * (stop - start))
             slots.extend(job.pages[p // size] * size + p % size for p in range(start, stop))
             logit_rows.extend(row + position - start for position in chunk.scores)
             if chunk.draw is not None:
@@ -144,13 +149,15 @@ class Batch:
             _extend(self.spans, job.variant, row, len(tokens))
             _extend(self.logit_spans, job.variant, first_logit, len(logit_rows))
 
-        for values, filler in ((tokens, 0), (positions, 0), (slots, -1), (logit_rows, 0)):
+        fillers = (tokens, 0), (positions, 0), (is_long, 0), (slots, -1), (logit_rows, 0)
+        for values, filler in fillers:
             values.extend([filler] * (bucket.rows - len(values) if bucket else 0))
         self.weights, self.rows, self.logits = weights, len(tokens), len(logit_rows)
         self.query_capacity = bucket.rows if bucket else len(self.queries)
         return {
             "tokens": tokens,
             "positions": positions,
+            "is_long": is_long,
             "slots": slots,
             "logit_rows": logit_rows,
             "adapters": self._tiles(self.adapters, self.spans, bucket),

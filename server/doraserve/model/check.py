@@ -20,6 +20,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from dora_adapters.adapter import Adapter
 from dora_adapters.base import Layout
 from dora_adapters.dora import Update
+from doraserve.model.experts import fixed_routes
 from doraserve.model.job import Job
 from doraserve.model.kernels import Kernels
 from doraserve.model.runner import Runner
@@ -51,6 +52,7 @@ class Reference:
         updates = {}
         with ExitStack() as hooks:
             hooks.enter_context(_in_float32(model))
+            hooks.enter_context(fixed_routes(model))
             for path, module in model.named_modules():
                 if path in layout.layers and not isinstance(module, nn.Embedding):
                     layer = layout.layers[path]
@@ -66,6 +68,12 @@ class Reference:
 
     def verify(self, runner: Runner, probe: Variant) -> float:
         """The served model's error. Raises if it is too large. Overwrites `PAGES` pages."""
+        with fixed_routes(runner.model.module):
+            worst = self._verify_logits(runner, probe)
+        _verify_sampling(runner.model.kernels)
+        return worst
+
+    def _verify_logits(self, runner: Runner, probe: Variant) -> float:
         model = runner.model
         jobs = [
             Job(tokens=tokens, max_tokens=1, variant=variant, pages=array("q", range(i, PAGES, 2)))
@@ -74,6 +82,8 @@ class Reference:
             )
         ]
         length, limits = self.tokens.shape[1], model.batch.limits
+        for job in jobs:
+            job.is_long = length > (model.short_length or length)
         step = min(13, limits.tokens // 2)
         cuts = [*range(0, length - DECODED, step), *range(length - DECODED, length + 1)]
         worst = 0.0
@@ -91,7 +101,6 @@ class Reference:
         alone = runner.logits([Chunk(jobs[0], length - 1, length, range(0), draw=0)]).cpu()
         if not _error(alone, self.logits[0, -1:]) <= self.tolerance:
             raise DisagreementError("its logits for a batch without adapters are off")
-        _verify_sampling(model.kernels)
         return worst
 
 

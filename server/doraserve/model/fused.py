@@ -1,7 +1,7 @@
 """Recognised decoder layers, run as a few fused operations each."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,9 +22,33 @@ class Family:
     norm_offset: float = 0.0
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
+    # The config's attributes for the activation, and for the factor on what each half adds.
+    activation: str = "hidden_act"
+    residual_scale: str | None = None
+    rotary_by_layer_type: bool = False
 
 
-FAMILIES = {"llama": Family(), "qwen2": Family()}
+LLAMA = Family()
+GEMMA2 = Family(
+    after_attention="post_attention_layernorm",
+    before_mlp="pre_feedforward_layernorm",
+    after_mlp="post_feedforward_layernorm",
+    norm_offset=1.0,
+    activation="hidden_activation",
+)
+FAMILIES = {
+    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "smollm3"], LLAMA),
+    "gemma2": GEMMA2,
+    "gemma3_text": replace(GEMMA2, rotary_by_layer_type=True),
+    "granite": Family(residual_scale="residual_multiplier"),
+    "olmo2": Family(
+        before_attention=None,
+        after_attention="post_attention_layernorm",
+        before_mlp=None,
+        after_mlp="post_feedforward_layernorm",
+    ),
+    "phi3": Family(qkv=("qkv_proj",), gate_up=("gate_up_proj",)),
+}
 ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
@@ -35,45 +59,71 @@ class FusedLayer:
     output: Linear
     gate_up: Linear
     down: Linear
-    before_attention: Norm
-    before_mlp: Norm
+    before_attention: Norm | None
+    after_attention: Norm | None
+    before_mlp: Norm | None
+    after_mlp: Norm | None
+    query_norm: Norm | None  # Over each head, or over all of them: its width says which.
+    key_norm: Norm | None
+    rotary: int | None  # Which pair of tables turns its queries and keys, if any does.
 
 
+@dataclass(eq=False)
 class FusedStack(nn.Module):
     """All of a model's decoder layers and its final norm, in the place of its first layer."""
 
-    def __init__(
-        self,
-        layers: Sequence[FusedLayer],
-        final_norm: Norm,
-        activation: Activation,
-        kernels: Kernels,
-        batch: Batch,
-    ) -> None:
+    layers: Sequence[FusedLayer]
+    final_norm: Norm
+    activation: Activation
+    residual_scale: float
+    # Given the hidden states, the rotary tables other than the first layer's.
+    other_tables: Callable[[Tensor], list[Tensor]]
+    kernels: Kernels
+    batch: Batch
+
+    def __post_init__(self) -> None:
         super().__init__()
-        self.layers, self.final_norm, self.activation = layers, final_norm, activation
-        self.kernels, self.batch = kernels, batch
         self.forget()
 
     def forget(self) -> None:
         """Drop what was recorded: the KV cache has moved."""
-        self._replay = self.kernels.replayable(self._run, self.batch)
+        linears = (x for y in self.layers for x in (y.qkv, y.output, y.gate_up, y.down))
+        only_kernels = all(type(linear) is Linear for linear in linears)
+        self._replay = self.kernels.replayable(self._run, self.batch) if only_kernels else self._run
 
     def forward(
         self, hidden: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any
     ) -> Tensor:
-        cos, sin = position_embeddings
-        return self._replay(hidden[0], cos[0], sin[0])[None]
+        inputs = hidden, *position_embeddings, *self.other_tables(hidden)
+        return self._replay(*(x[0].contiguous() for x in inputs))[None]
 
-    def _run(self, residual: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def _run(self, residual: Tensor, *tables: Tensor) -> Tensor:
         kernels, batch, x = self.kernels, self.batch, None
+        rotaries = list(zip(tables[::2], tables[1::2], strict=True))
         for layer in self.layers:
-            qkv = layer.qkv.forward(kernels.add_norm(x, residual, layer.before_attention))
-            kernels.rotate_and_store(qkv, (cos, sin), layer.attention, batch)
-            x = layer.output.forward(kernels.attention(qkv, layer.attention, batch))
-            gate_up = layer.gate_up.forward(kernels.add_norm(x, residual, layer.before_mlp))
+            attention = layer.attention
+            queries, keys = (n * attention.head_dim for n in (attention.heads, attention.kv_heads))
+            qkv = layer.qkv.forward(self._add(x, residual, layer.before_attention))
+            self._normalise(qkv, 0, queries, layer.query_norm)
+            self._normalise(qkv, queries, keys, layer.key_norm)
+            rotary = None if layer.rotary is None else rotaries[layer.rotary]
+            kernels.rotate_and_store(qkv, rotary, attention, batch)
+            x = layer.output.forward(kernels.attention(qkv, attention, batch))
+            self._normalise(x, 0, x.shape[1], layer.after_attention)
+            gate_up = layer.gate_up.forward(self._add(x, residual, layer.before_mlp))
             x = layer.down.forward(kernels.gated(gate_up, self.activation))
-        return kernels.add_norm(x, residual, self.final_norm)
+            self._normalise(x, 0, x.shape[1], layer.after_mlp)
+        return self._add(x, residual, self.final_norm)
+
+    def _add(self, x: Tensor | None, residual: Tensor, norm: Norm | None) -> Tensor:
+        """Add x to the residual, and return what the next half of a layer reads."""
+        # There is no kernel for the sum alone, so without a norm one is computed and ignored.
+        normed = self.kernels.add_norm(x, residual, norm or self.final_norm, self.residual_scale)
+        return normed if norm else residual
+
+    def _normalise(self, x: Tensor, first: int, width: int, norm: Norm | None) -> None:
+        if norm:
+            self.kernels.norm_columns(x, first, width // len(norm.weight), norm)
 
 
 def fuse(
@@ -84,13 +134,26 @@ def fuse(
     batch: Batch,
 ) -> FusedStack | None:
     """Replace `decoder`'s layers, if they are recognised. `stacked` makes one `Linear` of many."""
-    family = FAMILIES.get(decoder.config.model_type)
-    activation = ACTIVATIONS.get(getattr(decoder.config, "hidden_act", ""))
-    if family is None or activation is None:
+    config = decoder.config
+    family = FAMILIES.get(config.model_type)
+    # Remote code may take a family's name for layers of its own.
+    if family is None or not type(decoder).__module__.startswith("transformers.models."):
         return None
+    activation = ACTIVATIONS.get(getattr(config, family.activation))
+    if activation is None:
+        return None
+    kinds = config.layer_types if family.rotary_by_layer_type else [None] * len(decoder.layers)
+    rotaries = list(dict.fromkeys(kinds))
 
     def norm(module: Any) -> Norm:
-        return Norm(module.weight, decoder.config.rms_norm_eps, family.norm_offset)
+        return Norm(module.weight, config.rms_norm_eps, family.norm_offset)
+
+    def norm_in(parent: nn.Module, name: str | None) -> Norm | None:
+        return norm(getattr(parent, name)) if name and hasattr(parent, name) else None
+
+    def other_tables(hidden: Tensor) -> list[Tensor]:
+        positions = batch.positions[None, : batch.rows]
+        return [x for kind in rotaries[1:] for x in decoder.rotary_emb(hidden, positions, kind)]
 
     layers = [
         FusedLayer(
@@ -99,11 +162,17 @@ def fuse(
             stacked(layer.self_attn.o_proj),
             stacked(*(getattr(layer.mlp, name) for name in family.gate_up)),
             stacked(layer.mlp.down_proj),
-            norm(layer.input_layernorm),
-            norm(layer.post_attention_layernorm),
+            norm_in(layer, family.before_attention),
+            norm_in(layer, family.after_attention),
+            norm_in(layer, family.before_mlp),
+            norm_in(layer, family.after_mlp),
+            norm_in(layer.self_attn, "q_norm"),
+            norm_in(layer.self_attn, "k_norm"),
+            rotaries.index(kind) if getattr(layer.self_attn, "use_rope", True) else None,
         )
-        for layer in decoder.layers
+        for layer, kind in zip(decoder.layers, kinds, strict=True)
     ]
-    stack = FusedStack(layers, norm(decoder.norm), activation, kernels, batch)
+    scale = float(getattr(config, family.residual_scale)) if family.residual_scale else 1.0
+    stack = FusedStack(layers, norm(decoder.norm), activation, scale, other_tables, kernels, batch)
     decoder.layers, decoder.norm = nn.ModuleList([stack]), nn.Identity()
     return stack

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from doraserve.errors import InvalidRequestError
 from doraserve.model.weights import Variant
@@ -60,6 +60,9 @@ class Sampling:
         return int.from_bytes(digest) / 2**24
 
 
+State = dict[nn.Module, tuple[Tensor, ...]]
+
+
 class Constraint(Protocol):
     """Limits the tokens that may come next, as a grammar does."""
 
@@ -72,6 +75,17 @@ class Job(Sequence):
     variant: Variant
     sampling: Sampling = field(default_factory=Sampling)
     constraint: Constraint | None = None
+    # What the recurrent layers know, by the number of tokens that they have read.
+    states: dict[int, State] = field(default_factory=dict)
+
+    def state_after(self, start: int, stop: int) -> State:
+        """Where a chunk leaves its state. The one that it starts from is kept, for a retry."""
+        self.states = {at: state for at, state in self.states.items() if at in (start, stop)}
+        return self.states.setdefault(stop, {})
+
+    def forget(self) -> None:
+        super().forget()
+        self.states = {}
 
     @property
     def needs_history(self) -> bool:

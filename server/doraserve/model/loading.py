@@ -5,18 +5,19 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from dora_adapters.operator import Operator
 from doraserve.errors import StartupError
-from doraserve.model import check, host, warmup
+from doraserve.model import check, host, vetting, warmup
 from doraserve.model.fingerprint import Fingerprint, fingerprint
 from doraserve.model.graphs import Graphs
 from doraserve.model.kernels import Kernels
 from doraserve.model.memory import Budgets, share_out
+from doraserve.model.pretrained import prepare, pretrained
+from doraserve.model.recurrent import state_bytes
 from doraserve.model.runner import Runner
 from doraserve.model.served import ServedModel
 from doraserve.model.variants import Variants
@@ -27,7 +28,7 @@ from doraserve.sizes import format_size
 log = logging.getLogger(__name__)
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-FAMILIES = ("llama", "qwen2", "gpt2")
+STATE_SHARE = 0.1  # Of the device's memory, for the states of a hybrid model's requests.
 
 ModelSource = Callable[[torch.device, torch.dtype], PreTrainedModel]
 
@@ -49,7 +50,7 @@ def load(options: Options, source: ModelSource | None = None) -> Loaded:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dtype = _dtype(options.dtype, device)
-    source = source or partial(_pretrained, options)
+    source = source or partial(pretrained, options)
     fallback = None
     if options.kernels != "torch":
         try:
@@ -92,10 +93,11 @@ def _fast_kernels(options: Options, device: torch.device, dtype: torch.dtype) ->
 def _build(
     options: Options, plain: PreTrainedModel, kernels: Kernels, fallback: str | None
 ) -> Loaded:
-    longest = _max_length(options, plain.config)
+    longest = _vetted_length(options, plain)
     samples = fingerprint(plain)
     reference = check.Reference.of(plain, kernels.dtype, longest)
-    model = ServedModel(plain, kernels, _limits(options, kernels.device), longest)
+    limits = _limits(options, kernels.device, state_bytes(plain))
+    model = ServedModel(plain, kernels, limits, longest)
     runner, variants = Runner(model), Variants(model)
     probe = variants.place(variants.pack(reference.probe), reference.probe.vocab_size)
     context_pages = -(-longest // kernels.page_size)
@@ -111,7 +113,7 @@ def _build(
             raise StartupError(problem)
         log.warning("Serving a shorter context: %s", problem)
     model.allocate_cache(max(pages, check.PAGES))
-    if kernels.can_be_captured:
+    if model.can_be_captured:
         runner.graphs = Graphs(model)
         runner.graphs.capture_base()
     error = reference.verify(runner, probe)
@@ -120,38 +122,19 @@ def _build(
     return Loaded(runner, budgets, pages, max_length, samples, fallback)
 
 
-def _pretrained(options: Options, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+def _vetted_length(options: Options, plain: PreTrainedModel) -> int:
+    """The context to serve. Refuses a model that no kernels could serve over all of it."""
     try:
-        where = {"revision": options.revision, "trust_remote_code": False}
-        config = AutoConfig.from_pretrained(options.model, **where)
-        _refuse_unhandled(config)
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            options.model,
-            config=config,
-            dtype=dtype,
-            attn_implementation="eager",
-            output_loading_info=True,
-            **where,
-        )
-    except (OSError, ValueError, RuntimeError) as error:
-        raise StartupError(f"cannot load {options.model}: {error}") from error
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        raise StartupError(f"{options.model} has no weights for {', '.join(missing[:3])}")
-    served: PreTrainedModel = model.to(device).eval().requires_grad_(False)
-    return served
-
-
-def _refuse_unhandled(config: PreTrainedConfig) -> None:
-    if config.model_type not in FAMILIES:
+        prepare(plain, options)
+        attention = vetting.require_packable(plain)
+        longest = _max_length(options, plain.config.get_text_config())
+        vetting.require_plain_masks(attention, longest, plain.device)
+    except Exception as error:
+        cause = error if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"
         raise StartupError(
-            f"{config.model_type} models are not served; these are: {', '.join(FAMILIES)}"
-        )
-    if getattr(config, "quantization_config", None):
-        raise StartupError("quantised checkpoints are not served; give the unquantised model")
-    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "")
-    if "dynamic" in rope or rope == "longrope":
-        raise StartupError(f"{rope} rotary scaling is not served: it would mix up a batch")
+            f"cannot serve {options.model} ({plain.config.model_type}): {cause}"
+        ) from error
+    return longest
 
 
 def _device(name: str) -> torch.device:
@@ -178,7 +161,9 @@ def _dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def _max_length(options: Options, config: PreTrainedConfig) -> int:
-    limit: int = config.max_position_embeddings
+    limit: int | None = getattr(config, "max_position_embeddings", options.max_model_len)
+    if limit is None:
+        raise StartupError("its config gives no context length; give --max-model-len")
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "yarn":
         limit = max(limit, int(rope["original_max_position_embeddings"] * (rope["factor"] or 1)))
@@ -187,8 +172,12 @@ def _max_length(options: Options, config: PreTrainedConfig) -> int:
     return options.max_model_len or limit
 
 
-def _limits(options: Options, device: torch.device) -> Limits:
+def _limits(options: Options, device: torch.device, state: int) -> Limits:
     tokens, sequences = (4096, 256) if device.type == "cuda" else (256, 128)
+    if state:
+        on_gpu = device.type == "cuda"
+        total = torch.cuda.mem_get_info(device)[1] if on_gpu else host.memory_limit()
+        sequences = max(1, min(sequences, int(STATE_SHARE * total) // state))
     tokens = options.max_batch_tokens or max(tokens, options.max_running or 0)
     sequences = options.max_running or min(sequences, tokens)
     if not 1 <= sequences <= tokens or tokens < 2:

@@ -94,7 +94,7 @@ class Head(nn.Module):
 def paged_attention(kernels: Kernels, layer: AttentionLayer, batch: Batch) -> Callable[..., Tensor]:
     """Attention for a block that runs as transformers wrote it, and has rotated q and k itself."""
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Tensor:
+    def attend(query: Tensor, key: Tensor, value: Tensor, _mask: None, **_: Any) -> Tensor:
         qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], dim=1).flatten(1)
         kernels.rotate_and_store(qkv, None, layer, batch)
         return kernels.attention(qkv, layer, batch).view(1, len(qkv), layer.heads, layer.head_dim)
@@ -102,7 +102,7 @@ def paged_attention(kernels: Kernels, layer: AttentionLayer, batch: Batch) -> Ca
     return attend
 
 
-def _attention(
+def delegate_attention(
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -110,7 +110,7 @@ def _attention(
     attention_mask: Any = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    return getattr(module, ATTEND)(query, key, value, **options), None
+    return getattr(module, ATTEND)(query, key, value, attention_mask, **options), None
 
 
-AttentionInterface.register(ATTENTION, _attention)
+AttentionInterface.register(ATTENTION, delegate_attention)

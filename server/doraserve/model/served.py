@@ -11,9 +11,13 @@ from transformers import PreTrainedModel
 from dora_adapters.base import Base, Layout
 from dora_adapters.operator import Projection
 from doraserve.model.batch import Batch
+from doraserve.model.experts import is_experts, keep_narrow
 from doraserve.model.fused import fuse
 from doraserve.model.kernels import Kernels
 from doraserve.model.modules import ATTEND, Embedding, Head, Linear, paged_attention
+from doraserve.model.quantized import Quantized, QuantizedLinear, dense_weight
+from doraserve.model.recurrent import DeltaNet, is_delta_net, state_bytes
+from doraserve.model.rotary import isolate_rotary
 from doraserve.model.survey import survey_attention
 from doraserve.model.weights import Variant, Weights
 from doraserve.scheduling.scheduler import Limits
@@ -37,26 +41,39 @@ class ServedModel(Base):
         self.module, self.kernels, self.operator = model, kernels, kernels.operator
         self.projections: list[Projection] = []
         self.sites: dict[str, Site] = {}
+        # By path: the layers of each projection that has a quantised one.
+        self.quantized: dict[str, nn.Linear] = {}
+        self.state_bytes = state_bytes(model)  # For each running request, beside its pages.
         attention = survey_attention(model)
         self.attention = list(attention.values())
         query_rows = min(kernels.query_rows(a.heads // a.kv_heads) for a in self.attention)
         self.batch = Batch(self.operator, limits, kernels.page_size, max_length, query_rows)
 
+        self.short_length = isolate_rotary(model, self.batch, max_length)
         self._paths = {module: path for path, module in model.named_modules()}
         self._convert_tables()
         self._parameters = self._convert_small_parameters()
         self._frozen = {name: parameter.data for name, parameter in self._parameters.items()}
-        self._stack = fuse(model.base_model, attention, self._stacked, kernels, self.batch)
+        self._stack = fuse(model.get_decoder(), attention, self._stacked, kernels, self.batch)
         if self._stack is None:
             for module, layer in attention.items():
                 setattr(module, ATTEND, paged_attention(kernels, layer, self.batch))
             for module, path in self._paths.items():
                 if self._is_linear(module) and path not in self.sites:
                     model.set_submodule(path, self._stacked(module))
+            for module, path in self._paths.items():
+                if is_delta_net(module):
+                    model.set_submodule(path, DeltaNet(module, self.batch))
         del self._paths
         # Or transformers would look for padding among the tokens, and wait for the device to do so.
-        model.config.pad_token_id = None
+        model.config.get_text_config().pad_token_id = None
         self.base = Variant(Weights(self.projections), self.layout.vocab_size)
+
+    @property
+    def can_be_captured(self) -> bool:
+        """Whether a pass is known not to wait for the device, as routing to experts may."""
+        is_known = self._stack is not None or self.module.config.model_type == "gpt2"
+        return self.kernels.can_be_captured and is_known and not self.quantized
 
     @property
     def page_bytes(self) -> int:
@@ -93,11 +110,13 @@ class ServedModel(Base):
         projection = self.projections[index]
         if leaf == "bias" and projection.bias is not None:
             return projection.bias[columns]
+        if path in self.quantized:
+            return dense_weight(self.quantized[path])
         weight = self.operator.dense(projection, columns).to(self.kernels.dtype)
         return self.layout.layers[path].oriented(weight)
 
     def projected(self, path: str, a: Tensor) -> Tensor:
-        if path not in self.sites:
+        if path not in self.sites or path in self.quantized:
             return super().projected(path, a)
         _, index, columns = self.sites[path]
         return self.operator.project(a, self.projections[index], columns)
@@ -133,21 +152,32 @@ class ServedModel(Base):
         parameters = {}
         for module, path in self._paths.items():
             if not self._is_linear(module) and path != self.layout.embedding:
+                if is_narrow := is_experts(module):
+                    keep_narrow(module, self.operator.activation_dtype)
                 for name, parameter in module.named_parameters(path, recurse=False):
                     wide = torch.promote_types(parameter.dtype, self.operator.activation_dtype)
-                    parameter.data = parameter.data.to(wide, copy=True)
+                    parameter.data = parameter.data.to(
+                        parameter.dtype if is_narrow else wide, copy=True
+                    )
                     parameters[name] = parameter
         return parameters
 
     def _stacked(self, *modules: Any) -> Linear:
         paths = [self._paths[module] for module in modules]
         layers = [self.layout.layers[path] for path in paths]
-        weights = [layer.oriented(m.weight.data) for layer, m in zip(layers, modules, strict=True)]
-        biases = [module.bias for module in modules]
-        projection = self.operator.stack(weights, biases, first_site=len(self.sites))
+        biases, index = [module.bias for module in modules], len(self.projections)
+        if any(isinstance(module, Quantized) for module in modules):
+            widths, depth = [layer.out_features for layer in layers], layers[0].in_features
+            projection = self.operator.outline(widths, depth, biases, len(self.sites))
+            self.quantized.update(zip(paths, modules, strict=True))
+            linear: Linear = QuantizedLinear(self.operator, self.batch, index, modules)
+        else:
+            weights = [x.oriented(m.weight.data) for x, m in zip(layers, modules, strict=True)]
+            projection = self.operator.stack(weights, biases, first_site=len(self.sites))
+            for module in modules:  # Free each as it goes, so that the model is never held twice.
+                module.weight = None
+            linear = Linear(self.operator, self.batch, index)
         for path, (number, columns) in zip(paths, projection.sites(), strict=True):
-            self.sites[path] = Site(number, len(self.projections), columns)
+            self.sites[path] = Site(number, index, columns)
         self.projections.append(projection)
-        for module in modules:  # Free each as it goes, so that the model is never held twice.
-            module.weight = None
-        return Linear(self.operator, self.batch, len(self.projections) - 1)
+        return linear

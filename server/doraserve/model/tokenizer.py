@@ -72,12 +72,12 @@ class Tokenizer:
 
 
 class Tokenizers:
-    def __init__(self, model: str, revision: str | None) -> None:
+    def __init__(self, model: str, revision: str | None, trust_remote_code: bool = False) -> None:
         self._vocabularies: WeakValueDictionary[bytes, Vocabulary] = WeakValueDictionary()
         self._recent: OrderedDict[str, Tokenizer] = OrderedDict()
         try:
             self._base = AutoTokenizer.from_pretrained(
-                model, revision=revision, trust_remote_code=False
+                model, revision=revision, trust_remote_code=trust_remote_code
             )
             self.base = self._reduce(self._base)
         except (OSError, ValueError) as error:

@@ -38,6 +38,11 @@ class Variants:
             weight, width = adapter.parameters.get(f"{path}.weight"), layer.out_features
             if path == layout.head and weight is not None:
                 number, width = self._own_head_site, len(weight)
+            elif weight is not None and path in self.model.quantized:
+                raise AdapterError(
+                    f"it replaces the weight of {path}, which is quantised here; serve it on the "
+                    "unquantised base"
+                )
             elif weight is not None:
                 own_weights[index][number] = layer.oriented(weight)
             if f"{path}.bias" in adapter.parameters:
@@ -88,6 +93,8 @@ class Variants:
 
     def merged_bytes(self, packed: PackedAdapter | None = None) -> int:
         """What `merge` takes on the device, for `packed` or for an adapter on every layer."""
+        if self.model.quantized:
+            return 0
         elements = sum(
             projection.in_features * projection.out_features
             for _, projection in self._adapted(self.model.base.weights, packed)
@@ -100,6 +107,11 @@ class Variants:
         The embedding and the head stay as they were: they are applied to few rows, and large.
         """
         operator, packed = self.operator, variant.adapter
+        if self.model.quantized:
+            raise AdapterError(
+                "it cannot be merged into a quantised base: quantising the merged weights would "
+                "round most of the update away; serve it unmerged"
+            )
         if packed is None:
             return variant
         projections = list(variant.weights.projections)

@@ -24,6 +24,7 @@ def measure(runner: Runner, probe: Variant, max_length: int) -> Usage:
     context = -(-max_length // model.kernels.page_size) * model.page_bytes
     # Loads and merges hold a layer in float32, twice over, and again in the serving type.
     scratch = 12 * max(p.in_features * p.out_features for p in model.projections[1:])
+    scratch += limits.sequences * model.state_bytes
     if model.device.type == "cpu":
         # A step takes little here but its logits, and running the largest one would take seconds.
         logits = (limits.sequences + limits.scores) * model.layout.vocab_size * 4
@@ -49,7 +50,8 @@ def largest_step(runner: Runner, probe: Variant, max_length: int) -> list[Chunk[
     for left in range(limits.sequences, 0, -1):
         count = min(tokens_left - left + 1, max_length)
         count = count if chunks else min(count, 64)
-        stop = count if chunks else max_length
+        # A recurrent layer cannot start in the middle.
+        stop = count if chunks or runner.model.state_bytes else max_length
         pages = array("q", [0] * -(-stop // runner.model.kernels.page_size))
         job = Job(tokens=[0] * stop, max_tokens=1, variant=probe, sampling=COSTLIEST, pages=pages)
         scores = range(stop - count, stop - count + min(count - 1, scores_left))

@@ -12,12 +12,14 @@ class PagePool:
     """A page is free, held by sequences, or idle: held by none, but still in the prefix index.
 
     A full page is indexed by a hash of its namespace and of every token up to its end. Only full
-    pages are shared, so a page that is being written has one holder.
+    pages are shared, so a page that is being written has one holder. Without `shares`, none
+    is indexed: pages do not hold all that a model with recurrent layers knows of a prefix.
     """
 
-    def __init__(self, pages: int, page_size: int) -> None:
+    def __init__(self, pages: int, page_size: int, shares: bool = True) -> None:
         self.size = pages
         self.page_size = page_size
+        self._shares = shares
         self._untouched = 0  # Pages from here on were never used, and have cost no memory yet.
         self._free: list[int] = []
         self._holders: dict[int, int] = {}
@@ -64,6 +66,8 @@ class PagePool:
 
     def publish(self, sequence: Sequence, computed: int) -> None:
         """Index the pages that the first `computed` tokens fill."""
+        if not self._shares:
+            return
         for page in sequence.pages[len(sequence.page_keys) : computed // self.page_size]:
             key = self._next_key(sequence, sequence.page_keys)
             sequence.page_keys.append(key)
@@ -80,7 +84,7 @@ class PagePool:
                     self._idle[page] = None
                 else:
                     self._free.append(page)
-        sequence.pages, sequence.page_keys, sequence.computed = array("q"), [], 0
+        sequence.forget()
 
     def check(self, sequences: Iterable[Sequence]) -> None:
         """Raise unless every page is in exactly one state, and held by exactly `sequences`."""
@@ -111,5 +115,6 @@ class PagePool:
     def _next_key(self, sequence: Sequence, keys: list[bytes]) -> bytes:
         start = len(keys) * self.page_size
         tokens = array("q", sequence.tokens[start : start + self.page_size])
-        before = b"page" + keys[-1] if keys else b"root" + sequence.namespace
+        root = b"long" if sequence.is_long else b"root"
+        before = b"page" + keys[-1] if keys else root + sequence.namespace
         return hashlib.sha256(before + tokens.tobytes()).digest()

@@ -32,9 +32,14 @@ class Chunk(Generic[S]):
 
 
 class Scheduler(Generic[S]):
-    """`plan` a step, run it, then `commit` each chunk. One more step may be planned meanwhile."""
+    """`plan` a step, run it, then `commit` each chunk. One more step may be planned meanwhile.
 
-    def __init__(self, pool: PagePool, limits: Limits) -> None:
+    A sequence that grows past `short_length` is rotated differently from its first token on, so
+    it is preempted there and computed again.
+    """
+
+    def __init__(self, pool: PagePool, limits: Limits, short_length: int | None = None) -> None:
+        self._short_length = short_length
         self.pool = pool
         self.limits = limits
         self.running: dict[S, None] = {}  # In order of admission.
@@ -61,9 +66,14 @@ class Scheduler(Generic[S]):
         self._tokens_left, self._scores_left = self.limits.tokens, self.limits.scores
         preemptions, chunks = self.preemptions, []
         for sequence in list(self.running):
-            if self._has_room_for(sequence) and self._make_pages_for(sequence):
+            if sequence not in self.running or not self._has_room_for(sequence):
+                continue
+            if sequence.is_long != self._is_long(sequence):
+                self._preempt(sequence)
+            elif self._make_pages_for(sequence):
                 chunks.append(self._chunk(sequence))
-        # A step that had to preempt has no pages to spare.
+        # A step that had to preempt has no pages to spare. Nor may a sequence come back while its
+        # last chunk is in flight, whose commit would index pages that are not yet computed.
         while self.waiting and self.preemptions == preemptions and (sequence_in := self._admit()):
             chunks.append(self._chunk(sequence_in))
         return chunks
@@ -93,12 +103,17 @@ class Scheduler(Generic[S]):
     def _make_pages_for(self, sequence: S) -> bool:
         """Preempt the newest sequences until this one has its pages, or is itself preempted."""
         while sequence in self.running and not self.pool.grow(sequence):
-            newest = next(reversed(self.running))
-            self._stop_running(newest)
-            self._lanes.setdefault(newest.lane, deque()).appendleft(newest)
-            self.waiting += 1
-            self.preemptions += 1
+            self._preempt(next(reversed(self.running)))
         return sequence in self.running
+
+    def _preempt(self, sequence: S) -> None:
+        self._stop_running(sequence)
+        self._lanes.setdefault(sequence.lane, deque()).appendleft(sequence)
+        self.waiting += 1
+        self.preemptions += 1
+
+    def _is_long(self, sequence: S) -> bool:
+        return self._short_length is not None and sequence.known > self._short_length
 
     def _admit(self) -> S | None:
         """Start the oldest sequence of the lane that has the fewest running."""
@@ -106,6 +121,7 @@ class Scheduler(Generic[S]):
             return None
         heads = (lane[0] for lane in self._lanes.values())
         sequence = min(heads, key=lambda head: (self._running_in[head.lane], head.arrival))
+        sequence.is_long = self._is_long(sequence)
         # The last token is always computed, for its logits, and so is any yet to be scored.
         reusable = sequence.scored if sequence.is_scoring else sequence.known - 1
         # Leave the running ones a page each, or the next step would undo this one.

@@ -28,6 +28,7 @@ class Sequence:
     cached: int | None = None  # Tokens found in the prefix cache at the first admission.
     pages: "array[int]" = field(default_factory=lambda: array("q"))
     page_keys: list[bytes] = field(default_factory=list)
+    is_long: bool = False  # The rotary regime that its pages are computed in.
     arrival: int = 0
     finish_reason: FinishReason | None = None
 
@@ -35,6 +36,10 @@ class Sequence:
         self.prompt_length = len(self.tokens)
         if not self.scores_prompt:
             self.scored = self.prompt_length - 1
+
+    def forget(self) -> None:
+        """Nothing of it is computed any more."""
+        self.pages, self.page_keys, self.computed = array("q"), [], 0
 
     @property
     def known(self) -> int:
