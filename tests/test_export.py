@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
 from dora_adapters import blocks, export
 from doraserve.errors import DoraserveError
@@ -57,6 +57,9 @@ def assert_matches_peft(merged, base, adapter, vocab_size=None):
         ("qwen2", DORA | {"vocab_size": GROWN, "target_modules": TABLES}, False),
         ("qwen2", {"target_modules": ["q_proj"], "lora_bias": True}, False),
         ("gpt2", DORA | {"bias": "all"}, True),
+        ("mixtral", DORA | {"target_modules": ["q_proj"]}, False),
+        ("qwen3_5_text", DORA, False),
+        ("gemma3", DORA | {"target_modules": ["q_proj"]}, True),  # In its vision tower too.
     ],
 )
 def test_the_merged_model_matches_peft(base_of, tmp_path, family, config, is_tied):
@@ -84,6 +87,21 @@ def test_other_forms_of_checkpoint(base_of, tmp_path, monkeypatch, form):
     run("merge", adapter, "--output", tmp_path / "merged")
     assert_matches_peft(tmp_path / "merged", base, adapter)
     assert len([*(tmp_path / "merged").glob("model-*.safetensors")]) > 1
+
+
+def test_a_quantised_base_is_written_dequantised(base_of, tmp_path):
+    plain = base_of(hidden_size=64, intermediate_size=128)
+    base = shutil.copytree(plain, tmp_path / "base")
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = AutoModelForCausalLM.from_pretrained(plain, quantization_config=nf4, device_map="cpu")
+    model.save_pretrained(base)
+    reference = oracle.load_base(plain)
+    reference.load_state_dict(model.dequantize(torch.float32).state_dict())
+    reference.save_pretrained(tmp_path / "reference")
+    adapter = oracle.save_adapter(tmp_path / "reference", tmp_path / "adapter", **DORA)
+    run("inspect", adapter, "--base", base)
+    run("merge", adapter, "--base", base, "--output", tmp_path / "merged")
+    assert_matches_peft(tmp_path / "merged", tmp_path / "reference", adapter)
 
 
 def test_the_type_is_the_bases_and_is_rounded_to_once(base, tmp_path, capsys):

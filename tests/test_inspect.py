@@ -140,6 +140,18 @@ def test_it_refuses_what_the_server_refuses(
     assert report["reason"] == message.replace("adapter bad", f"adapter {folder}", 1)
 
 
+def test_a_base_that_no_server_takes_is_refused(base_of, tmp_path):
+    base = base_of("lfm2", layer_types=["conv", "full_attention"], num_key_value_heads=2)
+    with pytest.raises(DoraserveError, match="carries state from token to token"):
+        run("inspect", oracle.save_adapter(base, tmp_path, target_modules=["q_proj"]))
+
+
+def test_a_vision_tower_is_left_out_as_a_server_leaves_it(inspect, base_of, tmp_path):
+    adapter = oracle.save_adapter(base_of("gemma3"), tmp_path, target_modules=["q_proj"])
+    paths = [module["path"] for module in inspect(adapter)["modules"]]
+    assert paths == [f"model.language_model.layers.{n}.self_attn.q_proj" for n in range(2)]
+
+
 def test_a_refusal_is_exit_status_1(base_of, adapter_dir):
     done = spawn("inspect", "dora", "--base", base_of("gpt2"), cwd=adapter_dir)
     assert done.returncode == 1

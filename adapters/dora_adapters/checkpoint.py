@@ -10,7 +10,13 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 
@@ -26,11 +32,18 @@ class Checkpoint(Base):
     other names) is loaded whole instead.
     """
 
-    def __init__(self, model: str, revision: str | None, config: PreTrainedConfig) -> None:
-        self.name, self.revision, self.config = model, revision, deepcopy(config)
+    def __init__(self, model: str, revision: str | None) -> None:
+        config = AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=False)
+        self.name, self.revision, self.config = model, revision, config
+        is_multimodal = (
+            config.get_text_config() is not config
+            and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        )
+        self._auto: Any = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+        self.is_quantized = bool(getattr(config, "quantization_config", None))
         with torch.device("meta"):
-            outline = AutoModelForCausalLM.from_config(deepcopy(config), trust_remote_code=False)
-        readers = None if hasattr(config, "quantization_config") else self._on_disk(outline)
+            outline = self._auto.from_config(deepcopy(config), trust_remote_code=False)
+        readers = None if self.is_quantized else self._on_disk(outline)
         if readers is None:
             outline = self._loaded()
             readers = {name: tensor.detach for name, tensor in outline.state_dict().items()}
@@ -76,20 +89,21 @@ class Checkpoint(Base):
         return dict(found) if found.keys() == state.keys() else None
 
     def _loaded(self) -> PreTrainedModel:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = self._auto.from_pretrained(
             self.name,
             revision=self.revision,
             dtype="auto",
+            device_map="cpu" if self.is_quantized else None,
             trust_remote_code=False,
             output_loading_info=True,
         )
         model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"it has no weights for {', '.join(missing[:3])}")
-        if hasattr(self.config, "quantization_config"):
-            model = model.dequantize()
+        if self.is_quantized:
+            model = model.dequantize(model.dtype)
             del self.config.quantization_config
-        plain: PreTrainedModel = model.to("cpu")
+        plain: PreTrainedModel = model
         return plain
 
 

@@ -11,12 +11,17 @@ from doraserve.catalog.offline import Checked
 from doraserve.model.tokenizer import VOCABULARIES
 
 OTHER_TEMPLATES = "additional_chat_templates"
+# A multimodal model has these.
+PROCESSORS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def write_companions(checked: Checked, folder: Path) -> None:
     """Each is what a server would use: the adapter's own, or else the base model's."""
     _write_tokenizer(checked, folder)
     _write_generation_config(checked, folder)
+    for name in PROCESSORS:
+        if found := checked.base.file(name):
+            (folder / name).write_bytes(found.read_bytes())
 
 
 def _write_tokenizer(checked: Checked, folder: Path) -> None:

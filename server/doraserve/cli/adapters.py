@@ -109,7 +109,7 @@ def _call(arguments: argparse.Namespace, method: str, route: str, **body: Any) -
         response = httpx.request(
             method,
             f"{url}/admin/adapters{route}",
-            headers={"Authorization": f"Bearer {token}".encode()},
+            headers={b"Authorization": f"Bearer {token}".encode()},
             timeout=httpx.Timeout(None, connect=10),
             trust_env=not is_local,
             **body,

@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.plot and not find_spec("matplotlib"):
         raise DoraserveError("--plot needs the plot extra: pip install 'doraserve[plot]'")
     try:
-        checked = check_subject(arguments)
+        checked = check_subject(arguments, to_serve=True)
     except DoraserveError as error:
         if arguments.json:
             refusal = {"adapter": arguments.adapter, "servable": False, "reason": str(error)}
@@ -110,13 +110,15 @@ def _print(report: dict[str, Any]) -> None:
 
 def _summary(report: dict[str, Any]) -> list[tuple[str, str]]:
     kind = {"dora": "DoRA", "lora": "LoRA"}[report["kind"]]
-    sizes = format_size(report["bytes"]), format_size(report["merged_bytes"])
+    memory = f"about {format_size(report['bytes'])} in {report['dtype']}"
+    if report["merged_bytes"]:
+        memory += f", and {format_size(report['merged_bytes'])} more if merged"
     lines = [
         ("Adapter", f"{report['adapter']} ({report['digest'][:19]})"),
         ("Servable", f"yes, on {report['base']}"),
         ("Kind", f"{kind}, rank {', '.join(map(str, report['ranks'])) or 0}"),
         ("Targets", ", ".join(report["targets"]) or "none"),
-        ("Memory", f"about {sizes[0]} in {report['dtype']}, and {sizes[1]} more if merged"),
+        ("Memory", memory),
         ("Correlation", f"{_signed(report['correlation'])}, of magnitude and direction changes"),
     ]
     if replaced := report["replaced"]:

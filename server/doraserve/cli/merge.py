@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     output: Path = arguments.output
     _require_free(output)
-    checked = check_subject(arguments)
+    checked = check_subject(arguments, to_serve=False)
     for warning in checked.version.summary.warnings:
         print(printable(f"warning: {warning}"), file=sys.stderr)
 

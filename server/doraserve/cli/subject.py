@@ -19,10 +19,10 @@ def add_subject(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", metavar="REV", help="a branch, tag or commit of MODEL")
 
 
-def check_subject(arguments: argparse.Namespace) -> "Checked":
+def check_subject(arguments: argparse.Namespace, to_serve: bool) -> "Checked":
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
     from doraserve.catalog.offline import check
 
-    return check(arguments.adapter, arguments.base, arguments.revision)
+    return check(arguments.adapter, arguments.base, arguments.revision, to_serve)
