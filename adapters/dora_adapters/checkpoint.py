@@ -15,6 +15,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    PreTrainedConfig,
     PreTrainedModel,
 )
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
@@ -35,14 +36,9 @@ class Checkpoint(Base):
     def __init__(self, model: str, revision: str | None) -> None:
         config = AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=False)
         self.name, self.revision, self.config = model, revision, config
-        is_multimodal = (
-            config.get_text_config() is not config
-            and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        )
-        self._auto: Any = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
         self.is_quantized = bool(getattr(config, "quantization_config", None))
         with torch.device("meta"):
-            outline = self._auto.from_config(deepcopy(config), trust_remote_code=False)
+            outline = _auto(config).from_config(deepcopy(config), trust_remote_code=False)
         readers = None if self.is_quantized else self._on_disk(outline)
         if readers is None:
             outline = self._loaded()
@@ -89,7 +85,7 @@ class Checkpoint(Base):
         return dict(found) if found.keys() == state.keys() else None
 
     def _loaded(self) -> PreTrainedModel:
-        loaded: Any = self._auto.from_pretrained(
+        loaded: Any = _auto(self.config).from_pretrained(
             self.name,
             revision=self.revision,
             dtype="auto",
@@ -105,6 +101,15 @@ class Checkpoint(Base):
             del self.config.quantization_config
         plain: PreTrainedModel = model
         return plain
+
+
+def _auto(config: PreTrainedConfig) -> Any:
+    """The class that makes the whole model, with its vision tower if it has one."""
+    is_multimodal = (
+        config.get_text_config() is not config
+        and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+    return AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
 
 
 def _read(shard: Path, key: str) -> Tensor:
