@@ -87,10 +87,18 @@ TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "pa
 TOWER |= {"num_attention_heads": 2, "image_size": 8}
 QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}
 QWEN_TOWER |= {"out_hidden_size": 48}
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 2]}
+# Decoders that exist only inside a multimodal model.
+INNER_FAMILIES = {
+    "qwen2_5_vl_text": GATED | {"rope_parameters": MROPE},
+    "qwen3_vl_text": GATED | {"rope_parameters": MROPE, "head_dim": 12},
+}
 # The family of the decoder, and the vision tower.
 MULTIMODAL = {
     "gemma3": ("gemma3_text", TOWER),
     "mistral3": ("mistral", TOWER | {"model_type": "pixtral", "head_dim": 8}),
+    "qwen2_5_vl": ("qwen2_5_vl_text", QWEN_TOWER),
+    "qwen3_vl": ("qwen3_vl_text", QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
     "qwen3_5": ("qwen3_5_text", QWEN_TOWER),
 }
 
@@ -111,7 +119,7 @@ def tiny_tokenizer():
 
 
 def tiny_config(family, **config):
-    special = (FAMILIES | MORE_FAMILIES).get(family, {})
+    special = (FAMILIES | MORE_FAMILIES | INNER_FAMILIES).get(family, {})
     return deepcopy({"model_type": family} | SHARED | special | config)
 
 

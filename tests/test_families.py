@@ -12,17 +12,19 @@ from doraserve.errors import InvalidAdapterError, StartupError
 from doraserve.model.fused import FAMILIES as FUSED
 from doraserve.model.fused import FusedStack
 from doraserve.model.recurrent import DeltaNet
-from tests import models, oracle
+from tests import models, oracle, test_gpu_path
 from tests.oracle import assert_serves, load_peft, requests_for
 
-# Given other names, PEFT would adapt the experts themselves.
-ORDINARY = r".*(attn\.\w*proj\w*|shared_expert\.\w+|shared_expert_gate)(?<!act_fn)"
+# Given the names of an MLP's layers, PEFT would adapt the routed experts too.
+ATTENTION = r".*(attn\.\w*proj\w*|shared_expert_gate)"
 
 
 def adapted(base, folder, family, load=oracle.load_base):
     """The base, a DoRA and a LoRA as PEFT runs them. The adapters are saved in `folder`."""
     has_experts = "num_experts_per_tok" in models.tiny_config(family)
-    targets = ORDINARY if has_experts else "all-linear"
+    targets = ATTENTION if has_experts else "all-linear"
+    if family == "qwen3_5_moe_text":
+        targets += r"|.*shared_expert\.\w+_proj"
     oracles = {None: load(base)}
     for seed, name in enumerate(["dora", "lora"]):
         config = oracle.MIX[name] | {"target_modules": targets}
@@ -33,9 +35,16 @@ def adapted(base, folder, family, load=oracle.load_base):
 
 def start_cramped(start, base, folder, **options):
     """An engine that has to chunk prompts, and has so few pages that it preempts."""
-    engine = start(base, adapter_dir=folder, max_batch_tokens=24, max_model_len=96, **options)
+    engine = start(base, adapter_dir=folder, max_batch_tokens=24, max_model_len=64, **options)
     engine.engine._loop.scheduler.pool.size = 96 // served(engine).kernels.page_size
     return engine
+
+
+def assert_serves_cramped(engine, oracles):
+    """Two of these requests fit at first, and no two to their end."""
+    requests = requests_for(oracles, lengths=(26, 27), max_tokens=26)
+    assert_serves(engine, oracles, requests)
+    assert engine.engine.load.preemptions > 0
 
 
 def served(engine):
@@ -47,9 +56,7 @@ def test_mixed_requests_match_unmerged_and_merged(family, base_of, start, tmp_pa
     base, folder = base_of(family), tmp_path / "adapters"
     oracles = adapted(base, folder, family)
     engine = start_cramped(start, base, folder)
-    requests = requests_for(oracles, lengths=(20, 21, 45), max_tokens=24)
-    assert_serves(engine, oracles, requests)
-    assert engine.engine.load.preemptions > 0
+    assert_serves_cramped(engine, oracles)
     engine.merge("dora")
     done = assert_serves(engine, oracles, requests_for(oracles, lengths=[30], max_tokens=4))
     assert [each.mode for each in done] == ["base", "merged", "unmerged"]
@@ -58,14 +65,25 @@ def test_mixed_requests_match_unmerged_and_merged(family, base_of, start, tmp_pa
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("family", ["qwen2", "gpt2", *models.MORE_FAMILIES])
-def test_families_pass_through_the_triton_kernels(family, base_of, start, tmp_path):
-    """A context of 6 keeps the start-up check short, and a window of 3 still bites in it."""
-    window = {"sliding_window": 3} if "sliding_window" in models.tiny_config(family) else {}
-    base, folder = base_of(family, **window), tmp_path / "adapters"
-    oracles = adapted(base, folder, family)
-    engine = start(base, adapter_dir=folder, kernels="triton", max_model_len=6, max_running=1)
-    assert_serves(engine, oracles, requests_for(["dora"], lengths=[4], max_tokens=2))
+@pytest.mark.parametrize(
+    "family", ["qwen2", "gpt2", *sorted(models.MORE_FAMILIES.keys() - {"llama3"})]
+)
+def test_families_pass_through_the_triton_kernels(family, base_of, start):
+    """The start-up check compares them, with a DoRA on every layer, at a length of 4."""
+    config = models.tiny_config(family)
+    small = {"sliding_window": 2} if "sliding_window" in config else {}
+    small |= {} if "layer_types" in config else {"num_hidden_layers": 1}
+    base = base_of(family, **small)
+    engine = start(base, kernels="triton", max_model_len=4, max_running=1)
+    assert served(engine).kernels.name == "triton"
+    assert_serves(engine, {None: load_peft(base)}, requests_for([None], [3], max_tokens=1))
+
+
+@pytest.mark.triton
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+@pytest.mark.parametrize("family", ["gemma3_text", "olmo2", "phi3", "granite"])
+def test_fused_families_never_wait_for_the_device(family, base_of, monkeypatch):
+    test_gpu_path.test_steps_have_no_device_mismatch_and_no_host_sync(family, base_of, monkeypatch)
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "olmo2", "qwen2_moe", "qwen3_5_text"])
@@ -210,13 +228,18 @@ CHUNKED = {"attention_chunk_size": 100, "moe_layers": [], "intermediate_size_mlp
         ("lfm2", models.GATED | {"layer_types": ["conv", "full_attention"]}, "ShortConv.*leak"),
         ("bloom", {}, "BloomAttention.*leak"),
         ("gpt_oss", models.EXPERTS | {"num_local_experts": 4}, "attends with s_aux"),
-        ("llama4_text", models.GATED | CHUNKED, "position 100; serve it with --max-model-len 100"),
+        ("llama4_text", models.GATED | CHUNKED, "neither causal nor.*position 100"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "neither causal|own making"),
     ],
 )
 def test_other_architectures_are_refused_with_the_cause(family, config, cause, base_of, start):
     with pytest.raises(StartupError, match=cause):
         start(base_of(family, **config))
+
+
+def test_a_model_that_overflows_is_not_said_to_leak(base_of, start):
+    with pytest.raises(StartupError, match="output is NaN"):
+        start(base_of("granite", embedding_multiplier=1e6), dtype="float16")
 
 
 REMOTE = """

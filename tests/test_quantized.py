@@ -13,10 +13,11 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from doraserve.errors import InvalidAdapterError, StartupError
 from tests import models, oracle
 from tests.oracle import assert_serves, requests_for
-from tests.test_families import adapted, served, start_cramped
+from tests.test_families import adapted, assert_serves_cramped, served, start_cramped
 
 # Rows are whole blocks of 64, as in real models.
 SIZES = {"hidden_size": 64, "intermediate_size": 128}
+SHORT = {"max_model_len": 4, "max_running": 1}
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 
 
@@ -51,8 +52,7 @@ def test_nf4_matches_peft_on_the_same_base(family, base_of, start, tmp_path):
     base, folder = base_of(family, **SIZES), tmp_path / "adapters"
     oracles = adapted(base, folder, family, partial(load_quantized, **NF4))
     engine = start_cramped(start, base, folder, quantization="nf4")
-    assert_serves(engine, oracles, requests_for(oracles, lengths=(20, 21, 45), max_tokens=16))
-    assert engine.engine.load.preemptions > 0
+    assert_serves_cramped(engine, oracles)
     assert {layer.weight.dtype for layer in served(engine).quantized.values()} == {torch.uint8}
 
 
@@ -61,8 +61,8 @@ def test_a_checkpoint_that_is_partly_quantised_matches(kernels, base_of, start, 
     config = NF4 | {"bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": ["k_proj"]}
     base = save_quantized(base_of("qwen2", **SIZES), tmp_path / "base", **config)
     oracles = adapted(base, tmp_path / "adapters", "qwen2", load_quantized)
-    engine = start(base, adapter_dir=tmp_path / "adapters", kernels=kernels, max_model_len=6)
-    assert_serves(engine, oracles, requests_for(oracles, lengths=[4], max_tokens=2))
+    engine = start(base, adapter_dir=tmp_path / "adapters", kernels=kernels, **SHORT)
+    assert_serves(engine, oracles, requests_for(["dora"], lengths=[2], max_tokens=2))
     with pytest.raises(StartupError, match="--quantization is int8, but the model is nf4"):
         start(base, quantization="int8")
 

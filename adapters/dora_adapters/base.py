@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -47,7 +46,8 @@ class Layout:
     def of(cls, model: PreTrainedModel) -> "Layout":
         layers = {}
         for path, module in model.named_modules():
-            if _is_linear(module):
+            # Some routers subclass nn.Linear, and return more than its product.
+            if isinstance(module, nn.Linear) and "Router" not in type(module).__name__:
                 layers[path] = Layer(module.out_features, module.in_features, False)
             elif isinstance(module, Conv1D | nn.Embedding):
                 layers[path] = Layer(module.weight.shape[1], module.weight.shape[0], True)
@@ -76,21 +76,13 @@ class Layout:
             if path.startswith(prefix):
                 return [path, *(other + path.removeprefix(prefix) for other in DECODERS)]
         bare = path.removeprefix("language_model.")
-        return [path, bare, f"language_model.{bare}", f"model.{bare}"]
+        return [path, bare, f"language_model.{bare}"]
 
     def resolve(self, path: str) -> str | None:
         """This model's name for an adapter's module or parameter. None if it was removed."""
-        spellings = self.spellings(path)
-        if any(name.startswith(f"{part}.") for name in spellings for part in self.removed):
+        if any(name.startswith(f"{x}.") for name in (path, f"model.{path}") for x in self.removed):
             return None
-        return next((n for n in spellings if n in self.layers or n in self.shapes), path)
-
-
-def _is_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
-    """Some routers subclass `nn.Linear` and return more than a product. Quantised layers do not."""
-    return isinstance(module, nn.Linear) and (
-        type(module).forward is nn.Linear.forward or not module.weight.is_floating_point()
-    )
+        return next((n for n in self.spellings(path) if n in self.layers or n in self.shapes), path)
 
 
 class Base(ABC):

@@ -64,7 +64,8 @@ def pretrained(options: Options, device: torch.device, dtype: torch.dtype) -> Pr
     if missing := sorted(model.state_dict().keys() & set(report["missing_keys"])):
         raise StartupError(f"{options.model} has no weights for {', '.join(missing[:3])}")
     served: PreTrainedModel = model if quantization else model.to(device)
-    return served.eval().requires_grad_(False)
+    served.eval().requires_grad_(False)
+    return served
 
 
 def prepare(model: PreTrainedModel, options: Options) -> None:

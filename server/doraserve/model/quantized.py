@@ -5,6 +5,7 @@ would change another's answer.
 """
 
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -22,7 +23,8 @@ class Quantized(nn.Linear):
 
     def __init__(self, layer: Any, codes: Tensor, kind: str) -> None:
         super().__init__(layer.in_features, layer.out_features, bias=False, device="meta")
-        self.weight, self.bias = nn.Parameter(codes, requires_grad=False), layer.bias
+        # A copy, because the loaded tensor may be a mapping of the checkpoint's file.
+        self.weight, self.bias = nn.Parameter(codes.clone(), requires_grad=False), layer.bias
         self.kind = kind
 
     def dense(self) -> Tensor:
@@ -42,18 +44,14 @@ class FourBit(Quantized):
     def __init__(self, layer: Any) -> None:
         state = layer.weight.quant_state
         super().__init__(layer, layer.weight.data.view(torch.uint8), state.quant_type)
-        self.state = state
+        self.state, self._library = state, import_module("bitsandbytes")  # It is an extra.
 
     def dense(self) -> Tensor:
-        from bitsandbytes.functional import dequantize_4bit
-
-        weight: Tensor = dequantize_4bit(self.weight.data, self.state)
+        weight: Tensor = self._library.functional.dequantize_4bit(self.weight.data, self.state)
         return weight
 
     def product(self, x: Tensor) -> Tensor:
-        from bitsandbytes import matmul_4bit
-
-        y: Tensor = matmul_4bit(x, self.weight.data.t(), quant_state=self.state)
+        y: Tensor = self._library.matmul_4bit(x, self.weight.data.t(), quant_state=self.state)
         return y
 
 
@@ -75,6 +73,9 @@ class QuantizedLinear(Linear):
     ) -> None:
         super().__init__(operator, batch, index)
         self.layers = layers
+        for layer in layers:
+            if not isinstance(layer, Quantized):  # It too may be a mapping of the file.
+                layer.weight.data = layer.weight.data.clone()
 
     def forward(self, x: Tensor) -> Tensor:
         projection, adapters = self.batch.weights.projections[self.index], self.batch.layer_adapters
@@ -94,7 +95,8 @@ def dense_weight(layer: nn.Linear) -> Tensor:
 def take_over_quantized(model: PreTrainedModel) -> set[str]:
     """Replace bitsandbytes' layers. Returns the kinds of quantisation found."""
     head, kinds = model.get_output_embeddings(), set()
-    for path, module in list(model.named_modules()):
+    for path in [path for path, _ in model.named_modules()]:
+        module = model.get_submodule(path)  # Not held in the list: each is freed as it goes.
         taker = {"Linear4bit": FourBit, "Linear8bitLt": EightBit}.get(type(module).__name__)
         if taker is None:
             continue

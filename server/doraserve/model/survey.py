@@ -45,7 +45,7 @@ def recording(model: PreTrainedModel) -> Iterator[dict[nn.Module, Found]]:
     finally:
         model.set_attn_implementation("eager")
         for module in model.modules():
-            delattr(module, ATTEND)
+            vars(module).pop(ATTEND, None)
 
 
 def _record(

@@ -48,6 +48,8 @@ def require_packable(model: PreTrainedModel) -> dict[nn.Module, Found]:
         tokens = torch.arange(TOKENS, device=device)
         logits = model(tokens[None], use_cache=False, logits_to_keep=tokens[1:]).logits
     if mixing or logits[0, 1 - TOKENS :].isnan().any():
+        if model(tokens[None], use_cache=False).logits.isnan().any():
+            raise StartupError("its output is NaN; check its weights, or serve a wider --dtype")
         raise StartupError(
             f"{mixing[0] if mixing else 'the model'} carries state from token to token outside "
             "transformers' attention interface, so requests in a batch would leak into each other"
@@ -75,7 +77,7 @@ def require_plain_masks(found: dict[nn.Module, Found], length: int, device: torc
         wrong = sees(zero, zero, queries, keys) != ((keys <= queries) & (keys > queries - window))
         if wrong.any():
             first = int(queries[wrong.any(1)].min())
-            remedy = f"; serve it with --max-model-len {first}" if first == layer.window else ""
+            remedy = f"; --max-model-len {first} stops short of it" if first == window else ""
             raise StartupError(
                 f"the mask of {type(module).__name__} is neither causal nor a sliding window at "
                 f"position {first}{remedy}"
