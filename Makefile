@@ -8,7 +8,7 @@ run: $(VENV)/installed
 	$(VENV)/bin/doraserve serve $(MODEL) --adapter-dir examples/adapters $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(VENV)/bin/pytest $(ARGS)
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .

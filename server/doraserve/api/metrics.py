@@ -115,7 +115,8 @@ class _Gateway(Collector):
         running = catalog.on_device()
         waiting = [n for n in engine.open_requests.keys() - running if n and catalog.knows(n)]
         # There are no slots: this is how many fit if the rest are like those that are there.
-        room = (device.budget - device.used) * len(device) // device.used if device.used else 1
+        free = device.budget - device.used
+        room = free * len(device) // device.used if device.used else len(waiting) + 1
         adapters = {
             "max_lora": str(len(running) + room),
             "running_lora_adapters": ",".join(running),

@@ -31,6 +31,7 @@ from doraserve.errors import (
 )
 from doraserve.model.fingerprint import Fingerprint
 from doraserve.model.memory import Budgets
+from doraserve.model.variants import Variants
 from doraserve.names import NAME, is_name
 from doraserve.options import Options
 from doraserve.places import adapter_cache, default_store
@@ -67,7 +68,12 @@ class Catalog:
     """Lives on the event loop, and leaves all that blocks to threads."""
 
     def __init__(
-        self, options: Options, preparer: Preparer, budgets: Budgets, base: Fingerprint
+        self,
+        options: Options,
+        variants: Variants,
+        preparer: Preparer,
+        budgets: Budgets,
+        base: Fingerprint,
     ) -> None:
         self._options = options
         self._base_name = options.served_model_name or options.model
@@ -75,6 +81,7 @@ class Catalog:
         self._store = Store(options.store_dir or default_store(options.model), options.model, base)
         self._folder = AdapterFolder(options.adapter_dir) if options.adapter_dir else None
         self.library = Library(
+            variants,
             preparer,
             {
                 "device": budgets.adapters,

@@ -15,6 +15,7 @@ from doraserve.catalog.residency import Residency, TierName
 from doraserve.catalog.spill import Spill
 from doraserve.catalog.version import Preparer, Summary, Version
 from doraserve.catalog.worker import Worker
+from doraserve.model.variants import Variants
 from doraserve.model.weights import Variant
 
 Mode = Literal["base", "unmerged", "merged"]
@@ -35,6 +36,7 @@ class Library:
 
     def __init__(
         self,
+        variants: Variants,
         preparer: Preparer,
         budgets: dict[TierName, int],
         merge_budget: int,
@@ -43,10 +45,10 @@ class Library:
     ) -> None:
         self.versions: dict[str, Version] = {}
         self.loads = 0
-        self.residency = Residency(preparer.variants, budgets, spill, self._lost)
-        self.merges = Merges(preparer.variants, merge_budget)
+        self.residency = Residency(variants, budgets, spill, self._lost)
+        self.merges = Merges(variants, merge_budget)
         self._preparer, self._is_named = preparer, is_named
-        self._worker = Worker("loader", preparer.variants.operator.device)
+        self._worker = Worker("loader", variants.operator.device)
         self._turn = asyncio.Lock()
 
     @asynccontextmanager
@@ -78,7 +80,7 @@ class Library:
 
     async def analyse(self, files: Files) -> Analysis:
         """From the files, since a version holds its matrices rounded and packed."""
-        base = self._preparer.variants.model
+        base = self._preparer.base
         return await self._worker.run(lambda: analyse(bind(files, base), base))
 
     async def lease(self, version: Version, merged: bool) -> Lease:

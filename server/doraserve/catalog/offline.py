@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -21,9 +21,7 @@ from doraserve.errors import InvalidRequestError, StartupError
 from doraserve.model import vetting
 from doraserve.model.defaults import GenerationDefaults
 from doraserve.model.pretrained import prepare, pretrained
-from doraserve.model.served import ServedModel
 from doraserve.model.tokenizer import Tokenizers
-from doraserve.model.variants import Variants
 from doraserve.options import Options
 
 
@@ -50,7 +48,7 @@ def check(source: str, model: str | None, revision: str | None, to_serve: bool) 
         if to_serve:
             base.layout = _served_layout(base)
         measure = _Measure(base)
-        preparer = Preparer(measure, Tokenizers(model, revision), defaults, model)
+        preparer = Preparer(base, measure, Tokenizers(model, revision), defaults, model)
         version = preparer.prepare(files, digest(files))
     small = {name: content for name, content in files.items() if name not in WEIGHTS}
     return Checked(measure.adapter, base, version, small, generation)
@@ -84,7 +82,7 @@ def _served_layout(base: Checkpoint) -> Layout:
     return Layout.of(plain)
 
 
-class _Measure(Variants):
+class _Measure:
     """Keeps the adapter that a `Preparer` has bound, and counts its bytes in place of packing it.
 
     The counts are for serving in the base's type, and leave out the kernels' padding.
@@ -93,8 +91,7 @@ class _Measure(Variants):
     adapter: Adapter
 
     def __init__(self, base: Checkpoint) -> None:
-        # Binding asks no more of it than of any `Base`.
-        self.model, self.layout = cast(ServedModel, base), base.layout
+        self.layout = base.layout
         self._itemsize, self._can_merge = base.dtype.itemsize, not base.is_quantized
 
     def pack(self, adapter: Adapter) -> PackedAdapter:
@@ -108,7 +105,7 @@ class _Measure(Variants):
         size = gains + self._itemsize * sum(tensor.numel() for tensor in tensors)
         return PackedAdapter(torch.empty(size, dtype=torch.uint8, device="meta"), [], {})
 
-    def merged_bytes(self, packed: PackedAdapter | None = None) -> int:
+    def merged_bytes(self, packed: PackedAdapter) -> int:
         if not self._can_merge:
             return 0
         paths = self.adapter.updates.keys() - {self.layout.embedding, self.layout.head}

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
+from typing import Protocol
 
 import torch
 
-from dora_adapters.adapter import Kind
+from dora_adapters.adapter import Adapter, Kind
+from dora_adapters.base import Base
 from dora_adapters.binding import bind
 from dora_adapters.errors import AdapterError, TooLargeError
 from dora_adapters.files import GENERATION_CONFIG, Files
@@ -16,7 +18,6 @@ from dora_adapters.parsing import read_json
 from doraserve.errors import InvalidAdapterError, NoRoomError, OverLimitError
 from doraserve.model.defaults import GenerationDefaults
 from doraserve.model.tokenizer import Tokenizer, Tokenizers
-from doraserve.model.variants import Variants
 from doraserve.model.weights import Variant
 
 
@@ -63,9 +64,17 @@ def refusing(name: str) -> Iterator[None]:
         ) from error
 
 
+class Packer(Protocol):
+    """`Variants` in a server. `inspect` only counts the bytes."""
+
+    def pack(self, adapter: Adapter) -> PackedAdapter: ...
+    def merged_bytes(self, packed: PackedAdapter) -> int: ...
+
+
 @dataclass(frozen=True)
 class Preparer:
-    variants: Variants
+    base: Base
+    packer: Packer
     tokenizers: Tokenizers
     base_defaults: GenerationDefaults
     base_name: str
@@ -73,7 +82,7 @@ class Preparer:
     @torch.no_grad()
     def prepare(self, files: Files, digest: str) -> Version:
         """Check the files against the base, compute the gains, and pack it all on the host."""
-        adapter = bind(files, self.variants.model)
+        adapter = bind(files, self.base)
         tokenizer, defaults = self.tokenizers.for_adapter(files), self.base_defaults
         if GENERATION_CONFIG in files:
             config = read_json(files, GENERATION_CONFIG)
@@ -88,11 +97,11 @@ class Preparer:
         is_own = vocabulary is not self.tokenizers.base.vocabulary
         if is_own and vocabulary.backend.get_vocab_size() > adapter.vocab_size:
             warnings.append("its tokenizer has tokens with no embedding; prompts with them fail")
-        packed = self.variants.pack(adapter)
+        packed = self.packer.pack(adapter)
         summary = Summary(
             digest, adapter.kind, adapter.rank, adapter.modules, packed.nbytes, warnings
         )
-        merged_bytes = self.variants.merged_bytes(packed)
+        merged_bytes = self.packer.merged_bytes(packed)
         return Version(summary, adapter.vocab_size, merged_bytes, tokenizer, defaults, packed)
 
 

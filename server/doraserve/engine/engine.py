@@ -59,8 +59,9 @@ class Engine:
             raise StartupError(f"the model's generation_config.json: {error}") from error
         self.options, self.loaded = options, loaded
         self.name = options.served_model_name or options.model
-        preparer = Preparer(Variants(model), tokenizers, defaults, options.model)
-        self.adapters = Catalog(options, preparer, loaded.budgets, loaded.fingerprint)
+        variants = Variants(model)
+        preparer = Preparer(model, variants, tokenizers, defaults, options.model)
+        self.adapters = Catalog(options, variants, preparer, loaded.budgets, loaded.fingerprint)
         self.failure: str | None = None
         self.open_requests = Counter[str | None]()  # By adapter.
         self.observers: list[Callable[[Generation], None]] = []  # Told of each request that ends.
