@@ -105,6 +105,25 @@ def test_an_adapter_may_replace_every_kind_of_norm(base_of, start, tmp_path):
     assert_serves(engine, {None: load_peft(base), "a": load_peft(base, folder)})
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"use_dora": True, "target_modules": ["embed_tokens", "lm_head", "q_proj"]},
+        {"trainable_token_indices": [3, 50, 120]},
+    ],
+)
+def test_adapters_on_a_scaled_embedding_match(config, base_of, start, tmp_path):
+    base = base_of("gemma3_text")
+    folder = oracle.save_adapter(base, tmp_path / "a", **config)
+    engine = start(base)
+    engine.load("a", folder)
+    assert_serves(
+        engine,
+        {"a": load_peft(base, folder)},
+        [Request([3, 9, 50, 120], adapter="a", max_tokens=3)],
+    )
+
+
 def test_adapters_on_experts_are_refused(base_of, start, tmp_path):
     base = base_of("qwen3_moe")
     targets = {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.down_proj"]}
