@@ -6,6 +6,7 @@ import time
 
 import torch
 from safetensors.torch import save_file
+from transformers.pytorch_utils import Conv1D
 
 from dora_adapters.files import CONFIG, WEIGHTS
 from doraserve.catalog.folder import SETTLE_SECONDS
@@ -15,12 +16,13 @@ def random_tensors(model, rank, dora=True, targets="proj"):
     """For each linear layer of `model` whose name ends in `targets`."""
     tensors = {}
     for path, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear) and path.endswith(targets):
-            key, (width, depth) = f"base_model.model.{path}", module.weight.shape
+        if isinstance(module, torch.nn.Linear | Conv1D) and path.endswith(targets):
+            weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+            key, (width, depth) = f"base_model.model.{path}", weight.shape
             tensors[f"{key}.lora_A.weight"] = torch.randn(rank, depth) * depth**-0.5
             tensors[f"{key}.lora_B.weight"] = torch.randn(width, rank) * 0.01
             if dora:
-                norm = module.weight.detach().float().norm(dim=1).cpu()
+                norm = weight.detach().float().norm(dim=1).cpu()
                 tensors[f"{key}.lora_magnitude_vector"] = norm * (1 + 0.01 * torch.randn(width))
     return tensors
 

@@ -9,12 +9,10 @@ import gc
 import tempfile
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
-from transformers.pytorch_utils import Conv1D
 
 from benchmarks import baselines
 from benchmarks.adapters import random_tensors, write_adapters
@@ -66,16 +64,6 @@ def random_model(family, config, dtype):
     return model.eval().requires_grad_(False)
 
 
-def linear_layers(model):
-    """`model` as `random_tensors` reads it: GPT-2 keeps its weights transposed."""
-    modules = dict(model.named_modules())
-    for path, module in modules.items():
-        if isinstance(module, Conv1D):
-            modules[path] = torch.nn.Linear(*module.weight.shape, device="meta")
-            modules[path].weight = torch.nn.Parameter(module.weight.T)
-    return SimpleNamespace(named_modules=modules.items)
-
-
 def served_rate(model, dtype, scratch, names):
     def requests(length, tokens):
         prompts = torch.randint(2, 256, (CLIENTS, length)).tolist()
@@ -102,7 +90,7 @@ def measure(family, config, dtype):
     size, peft = model.num_parameters(), None
     with tempfile.TemporaryDirectory() as folder:
         scratch, names = Path(folder), [f"a{number}" for number in range(CLIENTS)]
-        tensors = random_tensors(linear_layers(model), RANK, targets=TARGETS)
+        tensors = random_tensors(model, RANK, targets=TARGETS)
         write_adapters(scratch / "adapters", names, tensors)
         rate = served_rate(model, dtype, scratch, names)
         if family == HYBRID:  # PEFT cannot mix DoRA adapters, so it serves one client at a time.

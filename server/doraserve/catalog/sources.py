@@ -130,7 +130,7 @@ def _from_s3(bucket: str, prefix: str) -> Files:
         from obstore.store import S3Store
     except ImportError as error:
         raise InvalidRequestError(
-            "S3 sources need the s3 extra: doraserve[s3]", "source"
+            "S3 sources need the s3 extra: pip install '.[s3]'", "source"
         ) from error
     try:
         store = S3Store(bucket, prefix=prefix or None, retry_config={"max_retries": 3})

@@ -91,7 +91,9 @@ def _quantization(
     if saved and (method := saved.get("quant_method", "bitsandbytes")) != "bitsandbytes":
         raise StartupError(f"checkpoints quantised with {method} are not served; use bitsandbytes")
     if not (find_spec("bitsandbytes") and find_spec("accelerate")):
-        raise StartupError("a quantised base needs: pip install 'doraserve[quantization]'")
+        raise StartupError(
+            "a quantised base needs the quantization extra: pip install '.[quantization]'"
+        )
     arguments: dict[str, Any] = {"device_map": {"": device}}
     if wanted and not saved:
         arguments["quantization_config"] = BitsAndBytesConfig(**QUANTIZATIONS[wanted])
