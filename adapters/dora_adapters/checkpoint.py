@@ -38,7 +38,7 @@ class Checkpoint(Base):
         self.name, self.revision, self.config = model, revision, config
         self.is_quantized = bool(getattr(config, "quantization_config", None))
         with torch.device("meta"):
-            outline = _auto(config).from_config(deepcopy(config), trust_remote_code=False)
+            outline = auto_class(config).from_config(deepcopy(config), trust_remote_code=False)
         readers = None if self.is_quantized else self._on_disk(outline)
         if readers is None:
             outline = self._loaded()
@@ -85,7 +85,7 @@ class Checkpoint(Base):
         return dict(found) if found.keys() == state.keys() else None
 
     def _loaded(self) -> PreTrainedModel:
-        loaded: Any = _auto(self.config).from_pretrained(
+        loaded: Any = auto_class(self.config).from_pretrained(
             self.name,
             revision=self.revision,
             dtype="auto",
@@ -103,7 +103,7 @@ class Checkpoint(Base):
         return plain
 
 
-def _auto(config: PreTrainedConfig) -> Any:
+def auto_class(config: PreTrainedConfig) -> Any:
     """The class that makes the whole model, with its vision tower if it has one."""
     is_multimodal = (
         config.get_text_config() is not config

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dora_adapters.dora import Update
 
-ALIGNMENT = 16
+ALIGNMENT = 32
 # CPU kernels load whole vectors, so they read a little past the last matrix.
 OVERREAD = 128
 

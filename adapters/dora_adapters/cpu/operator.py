@@ -4,12 +4,14 @@ A matrix [out, in] is stored as panels of PANEL outputs, each [in, PANEL], so th
 reads it from start to end. The last panel is narrower if it has to be: nothing is padded.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
+from dora_adapters.cpu.arena import Arena
 from dora_adapters.cpu.primitives import (
     ZERO,
     Bytes,
@@ -44,6 +46,7 @@ class CpuOperator(Operator):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(torch.device("cpu"), dtype)
         self.activation_dtype = torch.float32
+        self._arena = Arena()
 
     def product(self, x: Tensor, projection: Projection) -> Tensor:
         return _product(x, projection, 0, projection.out_features, projection.bias)
@@ -55,6 +58,12 @@ class CpuOperator(Operator):
             *(x, projection.in_features, y, projection.bias),
             *(projection.first_site, len(projection.bounds) - 1, _words(projection.bounds)),
         )
+
+    def stack(
+        self, weights: Sequence[Tensor], biases: Sequence[Tensor | None], first_site: int
+    ) -> Projection:
+        projection = super().stack(weights, biases, first_site)
+        return replace(projection, weight=self._arena.copy(projection.weight))
 
     def pack_weight(self, weight: Tensor) -> Tensor:
         weight = weight.to(self.dtype).contiguous()

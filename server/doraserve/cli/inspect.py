@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.plot and not find_spec("matplotlib"):
-        raise DoraserveError("--plot needs the plot extra: pip install 'doraserve[plot]'")
+        raise DoraserveError("--plot needs the plot extra: pip install '.[plot]'")
     try:
         checked = check_subject(arguments, to_serve=True)
     except DoraserveError as error:

@@ -6,16 +6,14 @@ from typing import Any
 
 import torch
 from transformers import (
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
     BitsAndBytesConfig,
     PreTrainedConfig,
     PreTrainedModel,
 )
 
 from dora_adapters.base import Removed
+from dora_adapters.checkpoint import auto_class
 from doraserve.errors import StartupError
 from doraserve.model.experts import is_experts
 from doraserve.model.quantized import take_over_quantized
@@ -39,11 +37,7 @@ def pretrained(options: Options, device: torch.device, dtype: torch.dtype) -> Pr
         if config.is_encoder_decoder:
             raise StartupError(f"{options.model} is an encoder-decoder model, which is not served")
         # Whole, since what a multimodal model adds around its decoder may change the logits.
-        is_multimodal = (
-            config.get_text_config() is not config
-            and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        )
-        auto = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+        auto = auto_class(config)
         quantization = _quantization(options, config, device)
         loaded: Any = auto.from_pretrained(
             options.model,
@@ -91,9 +85,7 @@ def _quantization(
     if saved and (method := saved.get("quant_method", "bitsandbytes")) != "bitsandbytes":
         raise StartupError(f"checkpoints quantised with {method} are not served; use bitsandbytes")
     if not (find_spec("bitsandbytes") and find_spec("accelerate")):
-        raise StartupError(
-            "a quantised base needs the quantization extra: pip install '.[quantization]'"
-        )
+        raise StartupError("a quantised base needs an extra: pip install '.[quantization]'")
     arguments: dict[str, Any] = {"device_map": {"": device}}
     if wanted and not saved:
         arguments["quantization_config"] = BitsAndBytesConfig(**QUANTIZATIONS[wanted])

@@ -3,10 +3,10 @@
 import math
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from dora_adapters.cpu.arena import huge_bytes
 from dora_adapters.cpu.operator import CpuOperator
 from dora_adapters.cpu.tape import Tape, output
 from dora_adapters.cpu.tile import PANEL, tile_product
@@ -29,9 +29,7 @@ class CpuKernels(Kernels):
 
     def empty_cache(self, *shape: int) -> Tensor:
         size = math.prod(shape) * self.dtype.itemsize
-        # NumPy asks the system for huge pages, which torch does not.
-        memory = torch.from_numpy(np.empty(size + 64 + OVERREAD, dtype=np.uint8))
-        return memory[-memory.data_ptr() % 64 :][:size].view(self.dtype).view(shape)
+        return huge_bytes(size + OVERREAD)[:size].view(self.dtype).view(shape)
 
     def replayable(self, stack: Stack, batch: Batch) -> Stack:
         # For each set of weights, a tape with the adapters' kernels and one without.
