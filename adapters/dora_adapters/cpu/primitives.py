@@ -122,7 +122,7 @@ overload(operator.add)(_add)
 address: Callable[[Pointer[Any]], int] = primitive(types.int64, _word)
 as_floats: Callable[[Bytes | int], Floats] = _cast_to(Floats, F32)
 as_words: Callable[[Bytes | int], Words] = _cast_to(Words, I64)
-as_bytes: Callable[[int], Bytes] = _cast_to(Bytes, ir.IntType(8))
+as_bytes: Callable[[Floats | int], Bytes] = _cast_to(Bytes, ir.IntType(8))
 # Scratch that lasts until the kernel returns. Not for use in a loop.
 stack_floats: Callable[[int], Floats] = primitive(
     MACHINE_TYPES[Floats], lambda b, count: b.alloca(F32, count)

@@ -1,8 +1,9 @@
 """Runs CPU kernels, one at a time or as a recorded sequence, on torch's own OpenMP threads.
 
 A kernel is `kernel(task, rows, *arguments) -> tasks`: it does one task, or nothing if there is
-no such task, and returns how many there are. Threads claim tasks as they come free and wait for
-tasks, not for each other, so one that loses its core between tasks holds nobody up.
+no such task, and returns how many there are. Each thread has a run of neighbouring tasks, so that
+it reads memory in order, and then helps with the others' runs. Threads wait for tasks, not for
+each other, so one that loses its core between calls holds nobody up.
 
 A `Tape` is to the CPU what a graph is to CUDA. Replaying one runs all of a model's layers in one
 call, without the GIL, for any number of rows.
@@ -23,7 +24,9 @@ from torch import Tensor
 
 from dora_adapters.cpu.primitives import (
     Words,
+    as_words,
     call,
+    ceil_div,
     compiled,
     fetch_add,
     load_acquire,
@@ -33,9 +36,11 @@ from dora_adapters.packed import float_bits
 
 Argument = Tensor | int | float | None
 
-# A tape is a header of (calls, rows), then a record for each call: the kernel's address, up to 18
-# arguments, and the counts of tasks claimed and done, in a cache line of their own.
-RECORD, CLAIMED, DONE = 32, 24, 25
+# A tape is a header of (calls, rows, threads, counters, threads arrived), then a record for each
+# call: the kernel's address and up to 18 arguments. A call's counters have a cache line each: the
+# tasks done, then the tasks claimed of each thread's run.
+RECORD, LINE = 24, 8
+NO_TASK = 1 << 40
 SPINS_BEFORE_YIELD = 20_000
 
 
@@ -109,7 +114,7 @@ def output(rows: int, width: int) -> Tensor:
 
 
 def _blank(calls: int) -> np.ndarray:
-    words = torch.zeros((calls + 1) * RECORD, dtype=torch.int64).numpy()  # torch aligns it
+    words = np.zeros((calls + 1) * RECORD, dtype=np.int64)
     words[0] = calls
     return words
 
@@ -121,19 +126,25 @@ def _word(argument: Argument) -> int:
 
 
 def _work(tape: Words) -> int:
-    rows = tape[1]
-    for index in range(1, tape[0] + 1):
-        r = tape + index * RECORD
-        while True:
-            task = fetch_add(r + CLAIMED, 1)
-            first = (r[1], r[2], r[3], r[4], r[5], r[6], r[7], r[8], r[9])
-            second = (r[10], r[11], r[12], r[13], r[14], r[15], r[16], r[17], r[18])
-            tasks = call(r[0], *((task, rows) + first + second))  # noqa: RUF005
-            if task >= tasks:
+    rows, threads, own = tape[1], tape[2], fetch_add(tape + 4, 1)
+    for index in range(tape[0]):
+        r, done = tape + (index + 1) * RECORD, as_words(tape[3]) + index * (threads + 1) * LINE
+        first = (rows, r[1], r[2], r[3], r[4], r[5], r[6], r[7], r[8], r[9])
+        second = (r[10], r[11], r[12], r[13], r[14], r[15], r[16], r[17], r[18])
+        tasks = call(r[0], *((NO_TASK,) + first + second))  # noqa: RUF005
+        for turn in range(threads):
+            run, finished = (own + turn) % threads, 0
+            start, stop = ceil_div(tasks * run, threads), ceil_div(tasks * (run + 1), threads)
+            while start < stop:
+                task = start + fetch_add(done + (run + 1) * LINE, 1)
+                if task >= stop:
+                    break
+                call(r[0], *((task,) + first + second))  # noqa: RUF005
+                finished += 1
+            if finished and fetch_add(done, finished) + finished == tasks:
                 break
-            fetch_add(r + DONE, 1)
         spins = 0
-        while load_acquire(r + DONE) < tasks:
+        while load_acquire(done) < tasks:
             spins += 1
             if spins > SPINS_BEFORE_YIELD:
                 yield_core()
@@ -141,9 +152,11 @@ def _work(tape: Words) -> int:
 
 
 def _run(words: np.ndarray, rows: int) -> None:
-    words[1] = rows
-    words[CLAIMED::RECORD] = words[DONE::RECORD] = 0
-    _parallel(_worker.address, words.ctypes.data, torch.get_num_threads(), 0)
+    threads = torch.get_num_threads()
+    counters = np.zeros((words[0] * (threads + 1) + 1) * LINE, dtype=np.int64)
+    start = counters.ctypes.data
+    words[1:5] = rows, threads, start + -start % (8 * LINE), 0
+    _parallel(_worker.address, words.ctypes.data, threads, 0)
 
 
 class _Thread(threading.local):

@@ -168,7 +168,7 @@ def attend(
                 # Fetch the page's values meanwhile.
                 at = block[page] * page_bytes
                 operands = (count, dim, q + top * dim, dim, keys + at, PANEL * size)
-                result = (scores + page * PANEL, stride, 0, 0, values + at, PANEL * size, 0, 0)
+                result = (scores + page * PANEL, stride, 0, 0, 0, values + at, PANEL * size, 0, 0)
                 call(product, *(operands + result))
             for r in range(count):
                 query = top + r
@@ -179,7 +179,7 @@ def attend(
             for column in range(0, dim, PANEL):
                 total = sums + top * padded + column
                 weighing = (count, length, scores, stride, values + column * size, dim * size)
-                summing = (total, padded, total, padded, scores, 0, block, page_bytes)
+                summing = (total, padded, total, padded, 0, scores, 0, block, page_bytes)
                 call(product, *(weighing + summing))
 
     for query in range(queries):

@@ -1,0 +1,174 @@
+"""The operator's kernels, which share out whole matrices as tiles. `Operator` defines them."""
+
+from dora_adapters.cpu.primitives import (
+    ONE,
+    ZERO,
+    Bytes,
+    Floats,
+    Words,
+    address,
+    as_bytes,
+    as_floats,
+    as_words,
+    call,
+    ceil_div,
+    from_bits,
+    inlined,
+    stack_floats,
+    store_as,
+)
+from dora_adapters.cpu.tape import Kernel
+from dora_adapters.cpu.tile import PANEL, ROWS
+from dora_adapters.operator import TILE_WORDS
+from dora_adapters.packed import ENTRY_WORDS
+
+# A task of the base product: BLOCK_ROWS rows of x, DEPTH_BLOCK elements at a time, which stay in
+# the L2 cache, times about TASK_BYTES of panels.
+BLOCK_ROWS, DEPTH_BLOCK, TASK_BYTES = 11 * ROWS, 1024, 32 * 1024
+NARROW_ROWS = 8
+PREFETCH_BYTES = 2048
+
+# The arguments of the tile product, in three groups.
+Operands = tuple[int, int, Floats, int, Bytes, int]
+Target = tuple[Floats, int, Floats, int, Floats]
+Ahead = tuple[Bytes, int]
+
+
+@inlined
+def _tile(
+    product: int, operands: Operands, target: Target, ahead: Ahead, columns: int, edge: Floats
+) -> None:
+    """The tile product, on `columns` columns alone. `edge` is scratch for ROWS * PANEL."""
+    if columns == PANEL:
+        call(product, *(operands + target + ahead + (0, 0)))
+        return
+    call(product, *(operands + (edge, PANEL, 0, 0, 0) + ahead + (0, 0)))  # noqa: RUF005
+    out, out_stride, addend, addend_stride, gain = target
+    for r in range(operands[0]):
+        for c in range(columns):
+            extra = addend[r * addend_stride + c] if address(addend) else ZERO
+            factor = gain[c] if address(gain) else ONE
+            out[r * out_stride + c] = factor * (edge[r * PANEL + c] + extra)
+
+
+@inlined
+def _from(vector: Floats, column: int) -> Floats:
+    """Null stays null."""
+    return vector + (column if address(vector) else 0)
+
+
+@Kernel
+def narrow(task: int, rows: int, x: Floats, width: int, out: Bytes) -> int:
+    """Round x to bfloat16."""
+    first = task * NARROW_ROWS
+    for i in range(min(NARROW_ROWS, rows - first) * width):
+        store_as(out + 2 * first * width, i, x[first * width + i], 2, True)
+    return ceil_div(rows, NARROW_ROWS)
+
+
+@Kernel
+def multiply(
+    task: int,
+    rows: int,
+    product: int,
+    size: int,
+    x: Floats,
+    depth: int,
+    weight: Bytes,
+    bias: Floats,
+    y: Floats,
+    width: int,
+) -> int:
+    """y = x W^T + bias."""
+    span = ceil_div(TASK_BYTES, depth * size * PANEL) * PANEL
+    spans, blocks = ceil_div(width, span), ceil_div(rows, BLOCK_ROWS)
+    if task >= spans * blocks:
+        return spans * blocks
+    block, first = task // spans, task % spans * span
+    top = rows * block // blocks
+    height = rows * (block + 1) // blocks - top
+    groups, edge = ceil_div(height, ROWS), stack_floats(ROWS * PANEL)
+    for column in range(first, min(first + span, width), PANEL):
+        columns = min(PANEL, width - column)
+        stride = columns * size
+        for k in range(0, depth, DEPTH_BLOCK):
+            steps, panel = min(DEPTH_BLOCK, depth - k), weight + column * depth * size + k * stride
+            # While the row groups work on these weights, each fetches its share of the next.
+            share = ceil_div(stride, groups)
+            following = panel + (PREFETCH_BYTES if groups == 1 else steps * stride)
+            for group in range(groups):
+                row = top + height * group // groups
+                count = top + height * (group + 1) // groups - row
+                out, ahead = y + row * width + column, following + group * steps * share
+                addend, addend_stride = (out, width) if k else (_from(bias, column), 0)
+                operands = (count, steps, x + row * depth + k, depth, panel, stride)
+                target = (out, width, addend, addend_stride, as_floats(0))
+                _tile(product, operands, target, (ahead, share), columns, edge)
+    return spans * blocks
+
+
+@inlined
+def _add_to_rows(y: Floats, stride: int, rows: int, vector: Floats, width: int, sign: int) -> None:
+    if address(vector):
+        for r in range(rows):
+            for c in range(width):
+                y[r * stride + c] += vector[c] if sign > 0 else -vector[c]
+
+
+@Kernel
+def adapt(
+    task: int,
+    rows: int,
+    plain: int,
+    size: int,
+    paired: int,
+    tiles: Words,
+    x: Floats,
+    in_features: int,
+    y: Floats,
+    bias: Floats,
+    first_site: int,
+    sites: int,
+    bounds: Words,
+) -> int:
+    """y = g * (y - bias + sB(Ax)) + bias'. A task is one tile of rows at one site."""
+    tasks = tiles[0] * sites
+    if task >= tasks:
+        return tasks
+    tile, part = tiles + 1 + task // sites * TILE_WORDS, task % sites
+    adapter, top, bottom = as_bytes(tile[0]), tile[1], tile[1] + tile[2]
+    entry = as_words(adapter) + (first_site + part) * ENTRY_WORDS
+    rank, scale, a, b = entry[0], from_bits(entry[1]), adapter + entry[2], adapter + entry[3]
+    if not rank:
+        return tasks
+    left, width, y_stride = bounds[part], bounds[part + 1] - bounds[part], bounds[sites]
+    gain, old_bias = as_floats(tile[0] + entry[4] if entry[4] else 0), _from(bias, left)
+    new_bias = as_floats(adapter + entry[5]) if entry[5] else old_bias
+    # How many values make an element of A, and of B.
+    in_a, in_b = (
+        (2 if paired and in_features % 2 == 0 else 1),
+        (2 if paired and rank % 2 == 0 else 1),
+    )
+    depth, padded = in_features // in_a, ceil_div(rank, PANEL) * PANEL
+    low, scaled = stack_floats(ROWS * padded), stack_floats(ROWS * padded)
+    edge = stack_floats(ROWS * PANEL)
+    for row in range(top, bottom, ROWS):
+        count, out = min(ROWS, bottom - row), y + row * y_stride + left
+        for column in range(0, rank, PANEL):
+            panel, stride = a + column * in_features * size, min(PANEL, rank - column) * size * in_a
+            operands = (count, depth, x + row * depth, depth, panel, stride)
+            result = (low + column, padded, 0, 0, 0, panel + PREFETCH_BYTES, stride, 0, 0)
+            call(paired if in_a == 2 else plain, *(operands + result))
+        for r in range(count):
+            for c in range(r * padded, r * padded + rank):
+                store_as(as_bytes(scaled), c, scale * low[c], 4 // in_b, True)
+        _add_to_rows(out, y_stride, count, old_bias, width, -1)
+        for column in range(0, width, PANEL):
+            panel, columns = b + column * rank * size, min(PANEL, width - column)
+            stride = columns * size * in_b
+            operands = (count, rank // in_b, scaled, padded // in_b, panel, stride)
+            target = (out + column, y_stride, out + column, y_stride, _from(gain, column))
+            ahead = (panel + PREFETCH_BYTES, stride)
+            _tile(paired if in_b == 2 else plain, operands, target, ahead, columns, edge)
+        _add_to_rows(out, y_stride, count, new_bias, width, 1)
+    return tasks
