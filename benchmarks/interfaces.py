@@ -61,7 +61,7 @@ def main(rounds=7):
                 "top_p 0.9": runner("/generate", plain | {"top_p": 0.9}),
                 "scraped every 50 ms": runner("/generate", plain, scrape),
             }
-            rates = interleaved(runs, int(rounds))
+            rates = {name: result.rate for name, result in interleaved(runs, int(rounds)).items()}
     rows = [[name, f"{r:.0f}", f"{r / rates['/generate']:.1%}"] for name, r in rates.items()]
     print_table(["interface", "tokens/s", "of /generate"], rows)
 

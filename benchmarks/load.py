@@ -3,10 +3,9 @@
 import asyncio
 import json
 import random
-import statistics
 import time
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, repeat
 
 import aiohttp
 
@@ -44,16 +43,20 @@ def completion(prompt, model, tokens, **more):
     return "/v1/completions", body | streaming | {"ignore_eos": True} | more
 
 
-def drive(url, calls, clients, beside=None):
-    """`clients` clients work through `calls`, each a path and a body. `beside` runs meanwhile."""
+def drive(url, calls, clients, beside=None, starts=None):
+    """`clients` clients work through `calls`, each a path and a body. `beside` runs meanwhile.
+
+    `starts` has the second before which each call is not sent.
+    """
 
     async def run():
-        result, pending = Result(), iter(calls)
+        result, pending = Result(), zip(calls, starts or repeat(0), strict=False)
         connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=3600)
         async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
 
             async def client():
-                for path, body in pending:
+                for (path, body), start in pending:
+                    await asyncio.sleep(started + start - time.perf_counter())
                     await _call(session, path, body, result)
 
             background = asyncio.create_task(beside(session)) if beside else None
@@ -85,9 +88,9 @@ async def _call(session, path, body, result):
 
 
 def interleaved(runs, rounds):
-    """The median rate of each of `runs`. They take turns, so that drift favours none."""
-    rates = {name: [] for name in runs}
+    """The median result of each of `runs`. They take turns, so that drift favours none."""
+    results = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
-            rates[name].append(run().rate)
-    return {name: statistics.median(values) for name, values in rates.items()}
+            results[name].append(run())
+    return {name: sorted(own, key=lambda r: r.rate)[rounds // 2] for name, own in results.items()}

@@ -3,36 +3,29 @@
     python -m benchmarks.serving [--peer NAME=URL ...]
 
 A peer speaks OpenAI's completions API. It serves the base under the model's name, and the LoRA
-adapters that `--write-peer-adapters DIR` writes under their folders' names.
+adapters that `--write-peer-adapters DIR` writes under their folders' names. The peer named
+llama.cpp is asked for an adapter by its number instead.
 """
 
 import argparse
 import tempfile
-from functools import cache
+from collections import defaultdict
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks import baselines
+from benchmarks import baselines, floor
 from benchmarks.adapters import random_tensors, write_adapters
-from benchmarks.load import completion, drive, percentile, prompts, zipf
+from benchmarks.chart import save_chart
+from benchmarks.load import completion, drive, interleaved, percentile, prompts
+from benchmarks.workloads import NAMES, USUAL, WORKLOADS
 from doraserve.cli.table import print_table
 from tests.models import SMOLLM
 from tests.servers import Server
 
-NAMES = [f"a{number}" for number in range(32)]
-# For each: the clients, and the adapter of each request.
-WORKLOADS = {
-    "1,none": (1, [None] * 4),
-    "32,none": (32, [None] * 32),
-    "1,1": (1, NAMES[:1] * 4),
-    "1,merged": (1, ["merged"] * 4),
-    "32,1": (32, NAMES[:1] * 32),
-    "8,8": (8, NAMES[:8] * 2),
-    "32,32": (32, NAMES),
-    "32,zipf": (32, zipf(NAMES, 32)),
-}
+HEADER = ["clients,adapters", "system", "tokens/s", "our lead", "first token ms", "gap ms", "p99"]
 
 
 def arguments():
@@ -41,81 +34,108 @@ def arguments():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--baseline-dtype", nargs="*", help="default: --dtype; none: leave out")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(USUAL))
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--output-tokens", type=int, default=64)
-    parser.add_argument("--rank", type=int, default=16)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[16], help="taken in turn")
+    parser.add_argument("--rounds", type=int, default=1, help="the median one is reported")
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL")
     parser.add_argument("--write-peer-adapters", type=Path, metavar="DIR")
+    parser.add_argument("--chart", type=Path, metavar="FILE")
     return parser.parse_args()
 
 
-def measure(url, workload, given):
-    clients, adapters = WORKLOADS[workload]
+def base(given, dtype):
+    return AutoModelForCausalLM.from_pretrained(given.model, dtype=getattr(torch, dtype))
 
-    def calls(adapters, length, tokens):
-        pairs = zip(prompts(len(adapters), length), adapters, strict=True)
-        return [completion(prompt, adapter or given.model, tokens) for prompt, adapter in pairs]
 
-    drive(url, calls(set(adapters), 2, 2), clients)
-    return drive(url, calls(adapters, given.prompt_tokens, given.output_tokens), clients)
+def write_all(root, names, model, ranks, dora):
+    """Returns the mean number of values in an adapter's A and B."""
+    sizes = []
+    for turn, rank in enumerate(ranks):
+        tensors = random_tensors(model, rank, dora)
+        write_adapters(root, names[turn :: len(ranks)], tensors)
+        sizes.append(sum(tensor.numel() for tensor in tensors.values() if tensor.dim() == 2))
+    return sum(sizes) / len(sizes)
+
+
+def measure(system, url, workload, given):
+    def call(adapter, length, tokens):
+        own = dict(workload.sampling)
+        if system == "llama.cpp":
+            own["lora"] = [
+                {"id": NAMES.index(adapter) if adapter else 0, "scale": int(bool(adapter))}
+            ]
+        return completion(*prompts(1, length), adapter or given.model, tokens, **own)
+
+    adapters = workload.adapters
+    drive(url, [call(adapter, 2, 2) for adapter in set(adapters)], workload.clients)
+    lengths = workload.prompts or [given.prompt_tokens] * len(adapters)
+    calls = [call(*each, given.output_tokens) for each in zip(adapters, lengths, strict=True)]
+    return drive(url, calls, workload.clients, starts=workload.starts)
 
 
 def main():
     given = arguments()
-
-    def base(dtype):
-        return AutoModelForCausalLM.from_pretrained(given.model, dtype=getattr(torch, dtype))
-
+    model = base(given, "bfloat16")
     if given.write_peer_adapters:
-        tensors = random_tensors(base("float32"), given.rank, dora=False)
-        return write_adapters(given.write_peer_adapters, NAMES, tensors)
+        return write_all(given.write_peer_adapters, NAMES, model, given.ranks, dora=False)
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch, "adapters")
-        write_adapters(root, [*NAMES, "merged"], random_tensors(base("float32"), given.rank))
-        flags = ["--adapter-dir", root, "--merge", "merged", "--dtype", given.dtype]
-        with Server(given.model, Path(scratch), *flags, "--device", given.device) as server:
-            ours = {name: measure(server.url, name, given) for name in given.workloads}
+        adapter_size = write_all(root, [*NAMES, "merged"], model, given.ranks, dora=True)
+        flags = ["--adapter-dir", root, "--dtype", given.dtype, "--device", given.device]
+        flags += ["--merge", "merged"] * ("1,merged" in given.workloads)
+        with Server(given.model, Path(scratch), *flags) as server:
+            urls = {"doraserve": server.url} | dict(text.split("=", 1) for text in given.peer)
+            results = {name: over_http(urls, WORKLOADS[name], given) for name in given.workloads}
 
         @cache
-        def in_process(dtype, batch, adapted):
-            model = base(dtype).to(given.device)
+        def static_rate(dtype, batch, length, adapted):
+            model = base(given, dtype).to(given.device)
             model = baselines.with_adapter(model, root / NAMES[0]) if adapted else model
-            return baselines.static_rate(model, batch, given.prompt_tokens, given.output_tokens)
+            return baselines.static_rate(model, batch, length, given.output_tokens)
 
-        rows = []
-        for name, result in ours.items():
-            clients, adapters = WORKLOADS[name]
-            others = {}
-            for peer, url in (text.split("=", 1) for text in given.peer):
-                if "merged" not in adapters:
-                    others[peer] = measure(url, name, given)
+        for name, found in results.items():
+            if not (workload := WORKLOADS[name]).is_static:
+                continue
+            clients, adapters = workload.clients, workload.adapters
+            length = workload.prompts[0] if workload.prompts else given.prompt_tokens
             for dtype in [given.dtype] if given.baseline_dtype is None else given.baseline_dtype:
-                if adapters[0] is None or name == "32,32":
-                    others[f"transformers {dtype}, no adapter"] = in_process(dtype, clients, False)
+                if adapters[0] is None:
+                    found[f"transformers {dtype}"] = static_rate(dtype, clients, length, False)
                 if adapters[0] in NAMES:  # PEFT cannot mix DoRAs, so they go one at a time.
                     batch = clients if len(set(adapters)) == 1 else 1
-                    others[f"PEFT {dtype}"] = in_process(dtype, batch, True)
-            for system, found in {"doraserve": result, **others}.items():
-                rows.append([name, system, *cells(found, result.rate)])
-    header = [
-        "clients,adapters",
-        "system",
-        "tokens/s",
-        "our lead",
-        "first token ms",
-        "gap ms",
-        "p99",
-    ]
-    return print_table(header, rows)
+                    found[f"PEFT {dtype}"] = static_rate(dtype, batch, length, True)
+            if given.device == "cpu" and hasattr(model.config, "num_key_value_heads"):
+                shape = workload, adapter_size, length, given.output_tokens
+                found["floor"] = floor.best_rate(model, getattr(torch, given.dtype), *shape)
+    return report(results, given)
 
 
-def cells(found, ours):
-    rate, latencies = found, [None] * 3
-    if not isinstance(found, float):
-        shares = (found.first_tokens, 0.5), (found.gaps, 0.5), (found.gaps, 0.99)
-        rate, latencies = found.rate, [f"{1000 * percentile(*each):.1f}" for each in shares]
-    return [f"{rate:.1f}", f"{ours / rate:.2f}x", *latencies]
+def over_http(urls, workload, given):
+    systems = ["doraserve"] if "merged" in workload.adapters else urls
+    runs = {system: partial(measure, system, urls[system], workload, given) for system in systems}
+    return interleaved(runs, given.rounds)
+
+
+def report(results, given):
+    """A result is a `Result`, or a bare rate."""
+    rows, rates = [], defaultdict(dict)
+    for name, found in results.items():
+        for system, result in found.items():
+            rate, latencies = result, [None] * 3
+            if not isinstance(result, float):
+                shares = (result.first_tokens, 0.5), (result.gaps, 0.5), (result.gaps, 0.99)
+                rate, latencies = result.rate, [f"{1000 * percentile(*s):.1f}" for s in shares]
+            lead = found["doraserve"].rate / rate
+            rows.append([name, system, f"{rate:.1f}", f"{lead:.2f}x", *latencies])
+            rates[system][name] = rate
+    print_table(HEADER, rows)
+    if rates.pop("floor", None):
+        flops, bandwidth = floor.ceilings(getattr(torch, given.dtype))
+        print(f"The floor is from {flops / 1e9:.0f} GFLOP/s and {bandwidth / 1e9:.0f} GB/s.")
+    if given.chart:
+        save_chart(rates, given.chart)
 
 
 if __name__ == "__main__":
