@@ -84,6 +84,7 @@ def main():
         root = Path(scratch, "adapters")
         adapter_size = write_all(root, [*NAMES, "merged"], model, given.ranks, dora=True)
         flags = ["--adapter-dir", root, "--dtype", given.dtype, "--device", given.device]
+        flags += ["--kv-cache-memory", "2GiB"] * (given.device == "cpu")  # As the peers are given.
         flags += ["--merge", "merged"] * ("1,merged" in given.workloads)
         with Server(given.model, Path(scratch), *flags) as server:
             urls = {"doraserve": server.url} | dict(text.split("=", 1) for text in given.peer)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dora_adapters.cpu.arena import huge_bytes
 from dora_adapters.dora import Update
 
 ALIGNMENT = 32
@@ -80,7 +81,7 @@ class PackedAdapter:
             places = map(place, (update.a, update.b, update.gain, (biases or {}).get(site)))
             entries[site] = SiteEntry(update.rank, float_bits(update.scale), *places)
         named = {k: Extra(place(t), t.dtype, tuple(t.shape)) for k, t in (extras or {}).items()}
-        adapter = cls(torch.zeros(size + OVERREAD, dtype=torch.uint8), entries, named)
+        adapter = cls(huge_bytes(size + OVERREAD).zero_(), entries, named)
         for tensor, offset in [(torch.tensor(entries), 0), *offsets.items()]:
             adapter.read(offset, tensor.dtype, *tensor.shape).copy_(tensor)
         return adapter

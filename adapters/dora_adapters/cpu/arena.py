@@ -1,4 +1,7 @@
-"""Memory in huge pages, for weights that every step reads from end to end."""
+"""Memory in huge pages, for what every step reads or writes from end to end."""
+
+import weakref
+from collections import defaultdict
 
 import numpy as np
 import torch
@@ -27,3 +30,19 @@ class Arena:
             left = self._left if len(self._left) >= size else huge_bytes(BLOCK_BYTES)
             place, self._left = left[:size], left[size:]
         return place[: flat.nbytes].view(flat.dtype).copy_(flat)
+
+
+class Pool:
+    """Hands out the memory of matrices that their users have let go of. It frees none."""
+
+    def __init__(self) -> None:
+        self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+
+    def matrix(self, rows: int, width: int) -> Tensor:
+        """Uninitialised float32."""
+        size = 4 << (rows * width - 1).bit_length()
+        free = self._free[size]
+        block = free.pop() if free else huge_bytes(size).view(torch.float32).numpy()
+        lease = block[: rows * width].reshape(rows, width)
+        weakref.finalize(lease, free.append, block)
+        return torch.from_numpy(lease)

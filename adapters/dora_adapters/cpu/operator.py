@@ -33,10 +33,14 @@ class CpuOperator(Operator):
         self._arena = Arena()
 
     def linear(self, x: Tensor, projection: Projection, rows: AdapterRows | None) -> Tensor:
-        return super().linear(self._input(x), projection, rows)
+        x, rows = self._input(x), rows if rows and rows.capacity else None
+        y = self._product(x, projection, 0, projection.out_features, projection.bias, rows)
+        if rows:
+            self.adapt(y, x, projection, rows)
+        return y
 
     def product(self, x: Tensor, projection: Projection) -> Tensor:
-        return _product(self._input(x), projection, 0, projection.out_features, projection.bias)
+        return self.linear(x, projection, None)
 
     def adapt(self, y: Tensor, x: Tensor, projection: Projection, rows: AdapterRows) -> None:
         x, plain = self._input(x), tile_product(self.dtype).address
@@ -45,7 +49,7 @@ class CpuOperator(Operator):
             len(x),
             *(plain, self.dtype.itemsize, paired, rows.tiles),
             *(x, projection.in_features, y, projection.bias),
-            *(projection.first_site, len(projection.bounds) - 1, _words(projection.bounds)),
+            *_sites(projection),
         )
 
     def stack(
@@ -71,10 +75,10 @@ class CpuOperator(Operator):
     def project(self, a: Tensor, projection: Projection, columns: slice) -> Tensor:
         first, last, wanted = _whole_panels(projection, columns)
         if projection.weight.dtype != PAIRS:
-            return _product(a.contiguous(), projection, first, last, None)[:, wanted].T
+            return self._product(a.contiguous(), projection, first, last)[:, wanted].T
         # The norm needs more of A than one bfloat16 holds, so the remainder goes in a second.
         parts = self._input(torch.cat([a, a - a.bfloat16()]))
-        high, low = _product(parts, projection, first, last, None)[:, wanted].chunk(2)
+        high, low = self._product(parts, projection, first, last)[:, wanted].chunk(2)
         return (high + low).T
 
     def pack_update(self, update: Update) -> Update:
@@ -120,16 +124,28 @@ class CpuOperator(Operator):
         matrix = torch.cat([panels, flat[whole * depth :].view(depth, width - whole).T])
         return matrix.flatten().view(dtype).view(width, -1)
 
+    def _product(
+        self,
+        x: Tensor,
+        projection: Projection,
+        first: int,
+        last: int,
+        bias: Tensor | None = None,
+        coming: AdapterRows | None = None,
+    ) -> Tensor:
+        weight, (rows, depth) = projection.weight, x.shape
+        size, y = weight.element_size(), output(rows, last - first)
+        panels = weight.data_ptr() + first * depth * size
+        products.multiply(
+            rows,
+            *(tile_product(weight.dtype).address, size, x, depth, panels, bias, y, last - first),
+            *(coming.tiles if coming else None, *_sites(projection), self.dtype.itemsize),
+        )
+        return y
 
-def _product(
-    x: Tensor, projection: Projection, first: int, last: int, bias: Tensor | None
-) -> Tensor:
-    weight, (rows, depth) = projection.weight, x.shape
-    size, y = weight.element_size(), output(rows, last - first)
-    panels = weight.data_ptr() + first * depth * size
-    code = tile_product(weight.dtype).address
-    products.multiply(rows, code, size, x, depth, panels, bias, y, last - first)
-    return y
+
+def _sites(projection: Projection) -> tuple[int, int, Tensor]:
+    return projection.first_site, len(projection.bounds) - 1, _words(projection.bounds)
 
 
 def _whole_panels(projection: Projection, columns: slice) -> tuple[int, int, slice]:

@@ -103,6 +103,25 @@ def _call(builder: Any, target: Any, *arguments: Any) -> Any:
     return builder.call(function, [_word(builder, argument) for argument in arguments])
 
 
+def _call_packed(builder: Any, target: Any, *arguments: Any) -> Any:
+    words = cgutils.alloca_once(builder, I64, len(arguments))
+    for index, argument in enumerate(arguments):
+        builder.store(_word(builder, argument), builder.gep(words, [I64(index)]))
+    return _call(builder, target, words)
+
+
+def _round_to_bfloat16(b: Any, value: Any) -> Any:
+    """In 32-bit lanes, where Numba's own integers would take 64."""
+    bits = b.bitcast(value, I32)
+    is_odd = b.and_(b.lshr(bits, I32(16)), I32(1))
+    return b.trunc(b.lshr(b.add(b.add(bits, I32(0x7FFF)), is_odd), I32(16)), I16)
+
+
+def emit_prefetch(b: Any, at: Any) -> Any:
+    call_named(b, "llvm.prefetch.p0", ir.VoidType(), at, I32(0), I32(3), I32(1))
+    return I64(0)
+
+
 def _advance(typing_context: Any, pointer: Any, elements: Any) -> Any:
     return pointer(pointer, types.int64), lambda _, b, __, values: b.gep(values[0], values[1:])
 
@@ -129,6 +148,9 @@ stack_floats: Callable[[int], Floats] = primitive(
 )
 # Calls the `compiled` function at an address. Surplus arguments are harmless in the C ABI.
 call: Callable[..., int] = primitive(types.int64, _call)
+# Calls one that takes its arguments as `Words`. Numba's C wrapper copies many arguments in one
+# vector, which waits for all of the caller's stores, so short calls could not overlap.
+call_packed: Callable[..., int] = primitive(types.int64, _call_packed)
 fetch_add: Callable[[Words, int], int] = primitive(
     types.int64, lambda b, p, value: b.atomic_rmw("add", p, value, "acq_rel")
 )
@@ -141,6 +163,8 @@ from_bits: Callable[[Any], Float] = primitive(
 )
 to_bits: Callable[[Float], int] = primitive(types.int32, lambda b, value: b.bitcast(value, I32))
 _as_halves = primitive(types.CPointer(types.int16), lambda b, p: b.bitcast(p, I16.as_pointer()))
+_bfloat16_bits = primitive(types.int16, _round_to_bfloat16)
+_fetch_line = primitive(types.int64, emit_prefetch)
 _float16_bits = primitive(types.int16, lambda b, x: b.bitcast(b.fptrunc(x, ir.HalfType()), I16))
 _larger = primitive(
     types.float32,
@@ -173,10 +197,15 @@ def store_as(memory: Bytes, index: int, value: Float, size: int, is_brain: bool)
     if size == 4:
         as_floats(memory)[index] = value
     elif is_brain:
-        bits = to_bits(value)
-        _as_halves(memory)[index] = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        _as_halves(memory)[index] = _bfloat16_bits(value)
     else:
         _as_halves(memory)[index] = _float16_bits(value)
+
+
+@inlined
+def prefetch(memory: Bytes, size: int) -> None:
+    for offset in range(0, size, 64):
+        _fetch_line(memory + offset)
 
 
 @inlined

@@ -10,15 +10,16 @@ from dora_adapters.cpu.primitives import (
     as_bytes,
     as_floats,
     as_words,
-    call,
+    call_packed,
     ceil_div,
     from_bits,
     inlined,
+    prefetch,
     stack_floats,
     store_as,
 )
 from dora_adapters.cpu.tape import Kernel
-from dora_adapters.cpu.tile import PANEL, ROWS
+from dora_adapters.cpu.tile import PANEL, ROWS, stream
 from dora_adapters.operator import TILE_WORDS
 from dora_adapters.packed import ENTRY_WORDS
 
@@ -31,7 +32,7 @@ PREFETCH_BYTES = 2048
 # The arguments of the tile product, in three groups.
 Operands = tuple[int, int, Floats, int, Bytes, int]
 Target = tuple[Floats, int, Floats, int, Floats]
-Ahead = tuple[Bytes, int]
+Ahead = tuple[Bytes, int, Bytes, int]
 
 
 @inlined
@@ -40,9 +41,9 @@ def _tile(
 ) -> None:
     """The tile product, on `columns` columns alone. `edge` is scratch for ROWS * PANEL."""
     if columns == PANEL:
-        call(product, *(operands + target + ahead + (0, 0)))
+        call_packed(product, *(operands + target + ahead))
         return
-    call(product, *(operands + (edge, PANEL, 0, 0, 0) + ahead + (0, 0)))  # noqa: RUF005
+    call_packed(product, *(operands + (edge, PANEL, 0, 0, 0) + ahead))  # noqa: RUF005
     out, out_stride, addend, addend_stride, gain = target
     for r in range(operands[0]):
         for c in range(columns):
@@ -66,6 +67,26 @@ def narrow(task: int, rows: int, x: Floats, width: int, out: Bytes) -> int:
     return ceil_div(rows, NARROW_ROWS)
 
 
+@inlined
+def _adapter_share(
+    turn: int, turns: int, tiles: Words, first_site: int, sites: int, bounds: Words, size: int
+) -> tuple[Bytes, int]:
+    """One of `turns` shares of the A, B and g that `adapt` will read: its start and its bytes."""
+    if not address(tiles) or not tiles[0]:
+        return as_bytes(0), 0
+    tile, within = divmod(turn * tiles[0], turns)
+    adapter, start, stop = tiles[1 + tile * TILE_WORDS], 0, 0
+    for part in range(sites):
+        entry = as_words(adapter) + (first_site + part) * ENTRY_WORDS
+        rank, width = entry[0], bounds[part + 1] - bounds[part]
+        if rank:
+            start = start or entry[2]
+            stop = entry[4] + 4 * width if entry[4] else entry[3] + rank * width * size
+    first = (stop - start) * within // turns if within >= tiles[0] else 0
+    last = (stop - start) * min(within + tiles[0], turns) // turns
+    return as_bytes(adapter + start + first), last - first
+
+
 @Kernel
 def multiply(
     task: int,
@@ -78,8 +99,13 @@ def multiply(
     bias: Floats,
     y: Floats,
     width: int,
+    tiles: Words,
+    first_site: int,
+    sites: int,
+    bounds: Words,
+    adapter_size: int,
 ) -> int:
-    """y = x W^T + bias."""
+    """y = x W^T + bias. Many rows leave memory idle, so it fetches the adapters of `tiles` too."""
     span = ceil_div(TASK_BYTES, depth * size * PANEL) * PANEL
     spans, blocks = ceil_div(width, span), ceil_div(rows, BLOCK_ROWS)
     if task >= spans * blocks:
@@ -87,23 +113,36 @@ def multiply(
     block, first = task // spans, task % spans * span
     top = rows * block // blocks
     height = rows * (block + 1) // blocks - top
-    groups, edge = ceil_div(height, ROWS), stack_floats(ROWS * PANEL)
+    groups, panels, edge = (
+        ceil_div(height, ROWS),
+        ceil_div(width, PANEL),
+        stack_floats(ROWS * PANEL),
+    )
+    adapters = (blocks * panels * groups, tiles, first_site, sites, bounds, adapter_size)
     for column in range(first, min(first + span, width), PANEL):
         columns = min(PANEL, width - column)
         stride = columns * size
+        share = ceil_div(stride, groups)
         for k in range(0, depth, DEPTH_BLOCK):
             steps, panel = min(DEPTH_BLOCK, depth - k), weight + column * depth * size + k * stride
-            # While the row groups work on these weights, each fetches its share of the next.
-            share = ceil_div(stride, groups)
-            following = panel + (PREFETCH_BYTES if groups == 1 else steps * stride)
             for group in range(groups):
                 row = top + height * group // groups
                 count = top + height * (group + 1) // groups - row
-                out, ahead = y + row * width + column, following + group * steps * share
+                turn = (block * panels + column // PANEL) * groups + group
+                if groups == 1:
+                    ahead = stream(panel + PREFETCH_BYTES, stride)
+                else:  # Each group of rows fetches its share of the next weights.
+                    adapter, wanted = _adapter_share(turn, *adapters)
+                    following, pace = (
+                        panel + steps * (stride + group * share),
+                        min(64, ceil_div(wanted, depth)),
+                    )
+                    ahead = (following, share, adapter + k * pace if wanted else following, pace)
+                out = y + row * width + column
                 addend, addend_stride = (out, width) if k else (_from(bias, column), 0)
                 operands = (count, steps, x + row * depth + k, depth, panel, stride)
                 target = (out, width, addend, addend_stride, as_floats(0))
-                _tile(product, operands, target, (ahead, share), columns, edge)
+                _tile(product, operands, target, ahead, columns, edge)
     return spans * blocks
 
 
@@ -143,6 +182,8 @@ def adapt(
         return tasks
     left, width, y_stride = bounds[part], bounds[part + 1] - bounds[part], bounds[sites]
     gain, old_bias = as_floats(tile[0] + entry[4] if entry[4] else 0), _from(bias, left)
+    prefetch(a, PREFETCH_BYTES)
+    prefetch(as_bytes(gain), 4 * width if entry[4] else 0)
     new_bias = as_floats(adapter + entry[5]) if entry[5] else old_bias
     # How many values make an element of A, and of B.
     in_a, in_b = (
@@ -157,8 +198,8 @@ def adapt(
         for column in range(0, rank, PANEL):
             panel, stride = a + column * in_features * size, min(PANEL, rank - column) * size * in_a
             operands = (count, depth, x + row * depth, depth, panel, stride)
-            result = (low + column, padded, 0, 0, 0, panel + PREFETCH_BYTES, stride, 0, 0)
-            call(paired if in_a == 2 else plain, *(operands + result))
+            result = (low + column, padded, 0, 0, 0) + stream(panel + PREFETCH_BYTES, stride)  # noqa: RUF005
+            call_packed(paired if in_a == 2 else plain, *(operands + result))
         for r in range(count):
             for c in range(r * padded, r * padded + rank):
                 store_as(as_bytes(scaled), c, scale * low[c], 4 // in_b, True)
@@ -168,7 +209,7 @@ def adapt(
             stride = columns * size * in_b
             operands = (count, rank // in_b, scaled, padded // in_b, panel, stride)
             target = (out + column, y_stride, out + column, y_stride, _from(gain, column))
-            ahead = (panel + PREFETCH_BYTES, stride)
+            ahead = stream(panel + PREFETCH_BYTES, stride)
             _tile(paired if in_b == 2 else plain, operands, target, ahead, columns, edge)
         _add_to_rows(out, y_stride, count, new_bias, width, 1)
     return tasks

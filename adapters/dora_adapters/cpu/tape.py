@@ -11,8 +11,6 @@ call, without the GIL, for any number of rows.
 
 import ctypes
 import threading
-import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -22,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dora_adapters.cpu.arena import Pool
 from dora_adapters.cpu.primitives import (
     Words,
     as_words,
@@ -41,6 +40,8 @@ Argument = Tensor | int | float | None
 # tasks done, then the tasks claimed of each thread's run.
 RECORD, LINE = 24, 8
 NO_TASK = 1 << 40
+# malloc gives a block this large back to the system, and each step would fault it in again.
+POOLED_FLOATS = 2**15
 SPINS_BEFORE_YIELD = 20_000
 
 
@@ -71,8 +72,7 @@ class Tape:
 
     def __init__(self) -> None:
         self._records: list[list[int]] = []
-        self._blocks: list[Tensor] = []
-        self._free: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
+        self.pool = Pool()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -88,17 +88,6 @@ class Tape:
     def replay(self, rows: int) -> None:
         _run(self._words, rows)
 
-    def allocate(self, rows: int, width: int) -> Tensor:
-        """An output, which reuses the memory of one that the recording code has let go of."""
-        free = self._free[rows, width]
-        if not free:
-            self._blocks.append(torch.empty(rows, width))
-            free.append(self._blocks[-1])
-        block = free.pop()
-        lease = block.numpy()
-        weakref.finalize(lease, free.append, block)
-        return torch.from_numpy(lease)
-
     @cached_property
     def _words(self) -> np.ndarray:
         words = _blank(len(self._records))
@@ -109,8 +98,9 @@ class Tape:
 
 def output(rows: int, width: int) -> Tensor:
     """A float32 matrix for a kernel to fill."""
-    tape = _thread.tape
-    return torch.empty(rows, width) if tape is None else tape.allocate(rows, width)
+    if _thread.tape is None and rows * width < POOLED_FLOATS:
+        return torch.empty(rows, width)
+    return (_thread.tape or _thread).pool.matrix(rows, width)
 
 
 def _blank(calls: int) -> np.ndarray:
@@ -162,7 +152,7 @@ def _run(words: np.ndarray, rows: int) -> None:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.tape: Tape | None = None
-        self.single = _blank(1)
+        self.single, self.pool = _blank(1), Pool()
 
 
 _thread = _Thread()

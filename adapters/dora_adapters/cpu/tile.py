@@ -7,7 +7,7 @@ result does not depend on its neighbours in the batch.
 
 import itertools
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
@@ -24,6 +24,8 @@ from dora_adapters.cpu.primitives import (
     Words,
     call_named,
     compiled,
+    emit_prefetch,
+    inlined,
     primitive,
 )
 
@@ -46,92 +48,95 @@ class _BrainFloat(ir.Type):  # type: ignore[misc]
 _BRAIN_VECTOR = ir.VectorType(_BrainFloat(), 32)
 
 
+class Arguments(NamedTuple):
+    """out[r, c] = gain[c] * (addend[r, c] + sum over k of x[r, k] * panel[k, c]), for c < PANEL.
+
+    Columns past a narrow panel's own are left undefined. Strides count a pointer's elements.
+    """
+
+    rows: int  # At most ROWS.
+    depth: int
+    x: Floats
+    x_stride: int
+    panel: Bytes
+    panel_stride: int
+    out: Floats
+    out_stride: int
+    addend: Floats  # May be null, as may `gain`.
+    addend_stride: int
+    gain: Floats
+    # Step k also prefetches `ahead[k * ahead_stride]`, and likewise `aside`.
+    ahead: Bytes
+    ahead_stride: int
+    aside: Bytes
+    aside_stride: int
+
+
 @cache
 def tile_product(dtype: torch.dtype) -> Any:
-    """The compiled product, for panels of `dtype`."""
+    """The compiled product, for panels of `dtype`. Kernels `call_packed` it with `Arguments`."""
     if dtype == torch.float16 and TRIPLE.startswith("x86") and "+f16c" not in FEATURES:
         raise RuntimeError("this processor cannot convert float16")
     size, is_brain, is_paired = dtype.itemsize, dtype == torch.bfloat16, dtype == PAIRS
 
-    def product(
-        rows: int,
-        depth: int,
-        x: Floats,
-        x_stride: int,
-        panel: Bytes,
-        panel_stride: int,
-        out: Floats,
-        out_stride: int,
-        addend: Floats,
-        addend_stride: int,
-        gain: Floats,
-        ahead: Bytes,
-        ahead_stride: int,
-        pages: Words,
-        page_stride: int,
-    ) -> int:
-        """out[r, c] = gain[c] * (addend[r, c] + sum over k of x[r, k] * panel[k, c]), c < PANEL.
-
-        rows <= ROWS; `addend` and `gain` may be null. Columns past a narrow panel's own are left
-        undefined. Step k also prefetches from `ahead[k * ahead_stride]`.
-        With `pages`, each PANEL steps come from the next page, at `panel[page * page_stride]`.
-        """
-        left, right = (x, x_stride), (panel, panel_stride, pages, page_stride)
-        result, early = (out, out_stride, addend, addend_stride, gain), (ahead, ahead_stride)
+    def product(arguments: Words) -> int:
         if is_paired:
-            return int(_paired_product(rows, depth, left, right, result, early))
+            return int(_paired_product(arguments))
         if is_brain:
-            return int(_bfloat16_product(rows, depth, left, right, result, early))
-        if size == 2:
-            return int(_float16_product(rows, depth, left, right, result, early))
-        return int(_float32_product(rows, depth, left, right, result, early))
+            return int(_bfloat16_product(arguments))
+        return int(_float16_product(arguments) if size == 2 else _float32_product(arguments))
 
     return compiled(product, str(dtype))
 
 
-def _emit_product(dtype: torch.dtype, b: Any, rows: Any, depth: Any, *groups: Any) -> Any:
+@inlined
+def stream(memory: Bytes, stride: int) -> tuple[Bytes, int, Bytes, int]:
+    """The product's arguments to prefetch `stride` bytes a step, which may be two cache lines."""
+    return memory, stride, memory + stride // 2, stride
+
+
+def _emit_product(dtype: torch.dtype, b: Any, words: Any) -> Any:
     """A branch for each shape, so that every accumulator has a register."""
-    left, right, result, early = (cgutils.unpack_tuple(b, group) for group in groups)
+    kinds = {int: I64, Floats: F32.as_pointer(), Bytes: ir.IntType(8).as_pointer()}
+    given = Arguments(
+        *(
+            b.load(b.bitcast(b.gep(words, [I64(index)]), kinds[kind].as_pointer()))
+            for index, kind in enumerate(Arguments.__annotations__.values())
+        )
+    )
     done = b.append_basic_block("done")
     # A's panel is often one vector wide. Half of the work is then left out.
     widths = (1, 2) if dtype.itemsize == 4 else (2,)
-    is_narrow = b.icmp_signed("<=", right[1], I64(4 * LANES))
-    switch = b.switch(b.add(rows, b.select(is_narrow, I64(ROWS * widths[0]), I64(ROWS * 2))), done)
+    is_narrow = b.icmp_signed("<=", given.panel_stride, I64(4 * LANES))
+    switch = b.switch(
+        b.add(given.rows, b.select(is_narrow, I64(ROWS * widths[0]), I64(ROWS * 2))), done
+    )
     for vectors, count in itertools.product(widths, range(1, ROWS + 1)):
         block = b.append_basic_block(f"rows{count}by{vectors}")
         switch.add_case(I64(count + ROWS * vectors), block)
         b.position_at_end(block)
-        sums = _emit_sums(b, dtype, count, vectors, depth, *left, *right, *early)
-        _emit_store(b, dtype, sums, *result)
+        _emit_store(b, dtype, _emit_sums(b, dtype, count, vectors, given), given)
         b.branch(done)
     b.position_at_end(done)
     return I64(0)
 
 
-def _emit_sums(
-    b: Any, dtype: torch.dtype, rows: int, vectors: int, depth: Any, *operands: Any
-) -> list[Any]:
-    x, x_stride, panel, panel_stride, pages, page_stride, ahead, ahead_stride = operands
+def _emit_sums(b: Any, dtype: torch.dtype, rows: int, vectors: int, given: Arguments) -> list[Any]:
+    streams = (given.ahead, given.ahead_stride), (given.aside, given.aside_stride)
     zero = partial(cgutils.alloca_once_value, b, VECTOR(None))
     sums = [[zero() for _ in range(vectors)] for _ in range(rows)]
-    paged = cgutils.is_not_null(b, pages)
-    run = b.select(paged, I64(PANEL), depth)
-    page = b.select(paged, pages, cgutils.alloca_once_value(b, I64(0)))
-    with cgutils.for_range_slice(b, I64(0), depth, run) as (first, index):
-        start = b.gep(panel, [b.mul(b.load(b.gep(page, [index])), page_stride)])
-        left = b.sub(depth, first)
-        with cgutils.for_range(b, b.select(b.icmp_signed("<", left, run), left, run)) as step:
-            k = b.add(first, step.index)
-            for line in range(0, vectors * LANES * dtype.itemsize, 64):
-                early = b.gep(ahead, [b.add(b.mul(k, ahead_stride), I64(line))])
-                call_named(b, "llvm.prefetch.p0", ir.VoidType(), early, I32(0), I32(3), I32(1))
-            halves = _load(b, dtype, b.gep(start, [b.mul(step.index, panel_stride)]))
-            for row, pair in enumerate(sums):
-                value = _splat(b, b.load(b.gep(x, [b.add(b.mul(I64(row), x_stride), k)])))
-                for total, half in zip(pair, halves, strict=False):
-                    b.store(_multiply_add(b, dtype, value, half, b.load(total)), total)
-            last_block = b.block
-        _keep_rolled(last_block.terminator)
+    with cgutils.for_range(b, given.depth) as step:
+        k = step.index
+        for start, stride in streams[:vectors]:
+            emit_prefetch(b, b.gep(start, [b.mul(k, stride)]))
+        halves = _load(b, dtype, b.gep(given.panel, [b.mul(k, given.panel_stride)]))
+        for row, pair in enumerate(sums):
+            at = b.gep(given.x, [b.add(b.mul(I64(row), given.x_stride), k)])
+            value = _splat(b, b.load(at))
+            for total, half in zip(pair, halves, strict=False):
+                b.store(_multiply_add(b, dtype, value, half, b.load(total)), total)
+        last_block = b.block
+    _keep_rolled(last_block.terminator)
     return [[b.load(total) for total in pair] for pair in sums]
 
 
@@ -163,29 +168,26 @@ def _load(b: Any, dtype: torch.dtype, at: Any) -> list[Any]:
     return [b.fpext(b.load(b.gep(at, [I64(half)]), align=2), VECTOR) for half in range(2)]
 
 
-def _emit_store(b: Any, dtype: torch.dtype, sums: list[Any], *result: Any) -> None:
-    out, out_stride, addend, addend_stride, gain = result
+def _emit_store(b: Any, dtype: torch.dtype, sums: list[Any], given: Arguments) -> None:
     columns = range(len(sums[0]) * LANES)
     wide = ir.VectorType(F32, len(columns))
     lanes = [c // 2 + c % 2 * LANES if dtype == torch.bfloat16 else c for c in columns]
     order = ir.VectorType(I32, len(columns))(lanes)
 
-    def or_constant(given: Any, value: float) -> Any:
+    def or_constant(pointer: Any, value: float) -> Any:
         row = cgutils.global_constant(b, "tile_row", wide([value] * len(columns)))
-        return b.select(cgutils.is_not_null(b, given), given, b.bitcast(row, given.type))
+        return b.select(cgutils.is_not_null(b, pointer), pointer, b.bitcast(row, pointer.type))
 
     def row_of(matrix: Any, stride: Any, row: int) -> Any:
         return b.bitcast(b.gep(matrix, [b.mul(I64(row), stride)]), wide.as_pointer())
 
-    addend_stride = b.select(cgutils.is_not_null(b, addend), addend_stride, I64(0))
-    addend, factor = (
-        or_constant(addend, 0),
-        b.load(row_of(or_constant(gain, 1), I64(0), 0), align=4),
-    )
+    addend_stride = b.select(cgutils.is_not_null(b, given.addend), given.addend_stride, I64(0))
+    addend = or_constant(given.addend, 0)
+    factor = b.load(row_of(or_constant(given.gain, 1), I64(0), 0), align=4)
     for row, vectors in enumerate(sums):
         extra = b.load(row_of(addend, addend_stride, row), align=4)
         total = b.fmul(factor, b.fadd(b.shuffle_vector(vectors[0], vectors[-1], order), extra))
-        b.store(total, row_of(out, out_stride, row), align=4)
+        b.store(total, row_of(given.out, given.out_stride, row), align=4)
 
 
 def _splat(b: Any, value: Any) -> Any:

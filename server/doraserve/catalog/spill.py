@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from dora_adapters.cpu.arena import huge_bytes
 from dora_adapters.packed import PackedAdapter
 
 
@@ -36,7 +37,7 @@ class Spill:
     def read(self, digest: str) -> PackedAdapter:
         with self._path(digest).open("rb") as file:
             shell = self._shells[digest]
-            buffer = torch.empty(shell.nbytes, dtype=torch.uint8)
+            buffer = huge_bytes(shell.nbytes)
             if file.readinto(buffer.numpy().data) != shell.nbytes:
                 raise OSError(f"{file.name} is truncated")
         return shell.at(buffer)

@@ -113,6 +113,10 @@ def _build(
             raise StartupError(problem)
         log.warning("Serving a shorter context: %s", problem)
     model.allocate_cache(max(pages, check.PAGES))
+    if options.kv_cache_memory:  # Take it from the system now, and not in the middle of steps.
+        for layer in model.attention:
+            layer.keys.zero_()
+            layer.values.zero_()
     if model.can_be_captured:
         runner.graphs = Graphs(model)
         runner.graphs.capture_base()

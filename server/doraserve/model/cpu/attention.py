@@ -17,7 +17,7 @@ from dora_adapters.cpu.primitives import (
     Float,
     Floats,
     Words,
-    call,
+    call_packed,
     ceil_div,
     exp,
     from_bits,
@@ -27,13 +27,15 @@ from dora_adapters.cpu.primitives import (
     store_as,
 )
 from dora_adapters.cpu.tape import Kernel
-from dora_adapters.cpu.tile import PANEL, ROWS
+from dora_adapters.cpu.tile import LANES, PANEL, ROWS, stream
 from doraserve.model.batch import QUERY_TILE_WORDS
 from doraserve.model.cpu.pointwise import TASK_ROWS, task_rows
 
 # A task is up to TILE_QUERIES queries of one key head. They share each block of positions while
 # it is in the processor's cache, and softmax is carried from block to block.
 TILE_QUERIES, BLOCK = 96, 256
+# LLVM takes this many floats a turn in a loop, and what remains of them far more slowly.
+STRIDE = 4 * LANES
 TWO = np.float32(2)
 
 
@@ -96,20 +98,26 @@ def _to_weights(
     if cap > ZERO:
         for i in range(visible):
             seen[i] = cap - TWO * cap / (ONE + exp(TWO * seen[i] / cap))
-    peak = max(state[0], largest(seen, visible))
+    whole = ceil_div(visible, STRIDE) * STRIDE  # The scratch has room for this.
+    for i in range(whole):
+        seen[i] = seen[i] if np.int32(i) < np.int32(visible) else LOWEST
+    peak, total = max(state[0], largest(seen, whole)), ZERO
+    for i in range(whole):
+        seen[i] = exp(seen[i] - peak)
+        total += seen[i]
     for i in range(low):
         scores[i] = ZERO
-    # Whole vectors are faster than a remainder, and the scratch has room for them.
-    total = ZERO
-    for i in range(ceil_div(visible, PANEL) * PANEL):
-        seen[i] = exp(seen[i] - peak) if i < visible else ZERO
-        total += seen[i]
-    for i in range(high, count):
+    for i in range(low + whole, count):
         scores[i] = ZERO
     fade = exp(state[0] - peak)
     state[0], state[1] = peak, state[1] * fade + total
     for i in range(dim):
         sums[i] *= fade
+
+
+@inlined
+def _tile_of(task: int, tiles: Words, kv_heads: int) -> tuple[Words, int]:
+    return tiles + 1 + task // kv_heads * QUERY_TILE_WORDS, task % kv_heads
 
 
 @Kernel
@@ -134,16 +142,14 @@ def attend(
     tasks = tiles[0] * kv_heads
     if task >= tasks:
         return tasks
-    # Last tile first: a prompt's later tiles are the longer tasks.
-    tile, kv_head = (
-        tiles + 1 + (tiles[0] - 1 - task // kv_heads) * QUERY_TILE_WORDS,
-        task % kv_heads,
-    )
+    tile, kv_head = _tile_of(task, tiles, kv_heads)
+    next_tile, next_head = _tile_of(min(task + 1, tasks - 1), tiles, kv_heads)
     first_row, position, pages = tile[0], tile[2], all_pages + tile[3]
-    group, padded, stride = heads // kv_heads, ceil_div(dim, PANEL) * PANEL, BLOCK + PANEL
+    group, padded, stride = heads // kv_heads, ceil_div(dim, PANEL) * PANEL, BLOCK + STRIDE
     queries, end, reach = tile[1] * group, position + tile[1], window if window else 1 << 40
     head_bytes = PANEL * dim * size
     page_bytes = kv_heads * head_bytes
+    next_keys = keys + next_head * head_bytes
     keys, values = keys + kv_head * head_bytes, values + kv_head * head_bytes
 
     q, sums = stack_floats(queries * dim), stack_floats(queries * padded)
@@ -159,28 +165,35 @@ def attend(
 
     for start in range(max(0, position + 1 - reach) // BLOCK * BLOCK, end, BLOCK):
         block = pages + start // PANEL
+        # Scoring fetches this block's values, and weighing the keys of the next block or task.
+        later_keys, later, last = keys, block + BLOCK // PANEL, (end - 1 - start - BLOCK) // PANEL
+        if last < 0:
+            later_keys, later, last = next_keys, all_pages + next_tile[3], next_tile[2] // PANEL
         for top in range(0, queries, ROWS):
             count = min(ROWS, queries - top)
             length = min(BLOCK, position + (top + count - 1) // group + 1 - start)
             if length <= 0:
                 continue
             for page in range(ceil_div(length, PANEL)):
-                # Fetch the page's values meanwhile.
                 at = block[page] * page_bytes
                 operands = (count, dim, q + top * dim, dim, keys + at, PANEL * size)
-                result = (scores + page * PANEL, stride, 0, 0, 0, values + at, PANEL * size, 0, 0)
-                call(product, *(operands + result))
+                result = (scores + page * PANEL, stride, 0, 0, 0)
+                call_packed(product, *(operands + result + stream(values + at, PANEL * size)))
             for r in range(count):
                 query = top + r
                 after = position + query // group + 1 - start
                 low, high = min(max(after - reach, 0), length), min(max(after, 0), length)
                 own = (state + 2 * query, sums + query * padded, dim)
                 _to_weights(scores + r * stride, length, low, high, from_bits(soft_cap), *own)
-            for column in range(0, dim, PANEL):
-                total = sums + top * padded + column
-                weighing = (count, length, scores, stride, values + column * size, dim * size)
-                summing = (total, padded, total, padded, 0, scores, 0, block, page_bytes)
-                call(product, *(weighing + summing))
+            for page in range(ceil_div(length, PANEL)):
+                weights, steps = scores + page * PANEL, min(PANEL, length - page * PANEL)
+                for column in range(0, dim, PANEL):
+                    panel = values + block[page] * page_bytes + column * size
+                    total = sums + top * padded + column
+                    ahead = later_keys + later[min(page, last)] * page_bytes + column * PANEL * size
+                    weighing = (count, steps, weights, stride, panel, dim * size)
+                    summing = (total, padded, total, padded, 0)
+                    call_packed(product, *(weighing + summing + stream(ahead, PANEL * size)))
 
     for query in range(queries):
         row, head = first_row + query // group, kv_head * group + query % group

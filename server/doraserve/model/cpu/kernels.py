@@ -99,7 +99,7 @@ class CpuKernels(Kernels):
 
     def pick(self, logits: Tensor, settings: Tensor | None) -> Tensor:
         tokens = torch.empty(len(logits), dtype=torch.int64)
-        scratch = None if settings is None else torch.empty_like(logits)
+        scratch = None if settings is None else output(*logits.shape)
         sampling.pick(len(logits), logits, logits.shape[1], settings, scratch, tokens)
         return tokens
 
