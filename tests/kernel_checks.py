@@ -152,6 +152,9 @@ CHECKS = {
         )
         for name, mix in MIXES.items()
     },
+    "linear, odd": partial(
+        check_linear, mix=MIXES["skewed"], depth=33, widths=(17, 40), has_bias=False
+    ),
     "linear, deep": partial(
         check_linear, mix=MIXES["identical"], depth=2100, widths=(48,), has_bias=True
     ),

@@ -24,6 +24,19 @@ def test_kernels_match_their_definitions(name, dtype, check):
     check(make_kernels(name, "cpu", getattr(torch, dtype)))
 
 
+@pytest.mark.parametrize("depth", [50, 33])
+def test_packed_weights_read_back_whole_and_give_the_norm_float32_precision(depth):
+    torch.manual_seed(0)
+    operator = make_kernels("numba", "cpu", torch.bfloat16).operator
+    weight, a = torch.randn(70, depth).bfloat16(), torch.randn(5, depth)
+    projection, columns = operator.stack([weight], [None], 0), slice(33, 69)
+    assert torch.equal(operator.dense(projection, columns), weight[columns])
+    expected = weight[columns].float() @ a.T
+    torch.testing.assert_close(
+        operator.project(a, projection, columns), expected, atol=1e-4, rtol=0
+    )
+
+
 def test_sampling_kernels_match_their_definitions():
     torch.manual_seed(0)
     kernels = make_kernels("numba", "cpu", torch.float32)

@@ -27,7 +27,7 @@ from dora_adapters.packed import ENTRY_WORDS
 # the L2 cache, times about TASK_BYTES of panels.
 BLOCK_ROWS, DEPTH_BLOCK, TASK_BYTES = 11 * ROWS, 1024, 32 * 1024
 NARROW_ROWS = 8
-PREFETCH_BYTES = 2048
+PREFETCH_BYTES = 4096
 
 # The arguments of the tile product, in three groups.
 Operands = tuple[int, int, Floats, int, Bytes, int]
