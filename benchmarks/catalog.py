@@ -63,7 +63,7 @@ def eviction(scratch, names):
 
 def loading(scratch, names):
     root, unused = scratch / "adapters", iter(names[1:])
-    with serve(scratch, "--adapter-dir", root) as server:
+    with serve(scratch, "--adapter-dir", root, "--kv-cache-memory", "1GiB") as server:
         loads = [server.load(f"new{n}", root / next(unused)).raise_for_status() for n in range(6)]
         ours = statistics.median(response.elapsed.total_seconds() for response in loads)
         done = count()

@@ -14,7 +14,7 @@ from doraserve.cli.table import print_table
 from tests.models import SMOLLM
 from tests.servers import Server
 
-CLIENTS, TOKENS = 8, 64
+CLIENTS, TURNS, TOKENS = 8, 6, 64
 MESSAGES = [{"role": "user", "content": "List the people in a long novel, as JSON."}]
 PERSON = {"properties": {"name": {"type": "string"}, "age": {"type": "integer"}}, "type": "object"}
 SCHEMA = {"type": "array", "items": PERSON | {"required": ["name", "age"]}, "minItems": 50}
@@ -27,7 +27,7 @@ async def scrape(session):
         await asyncio.sleep(0.05)
 
 
-def main(rounds=7):
+def main(rounds=5):
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, tokenize=False)
     tensors = random_tensors(
@@ -37,18 +37,21 @@ def main(rounds=7):
     stream = {"stream": True, "stream_options": {"include_usage": True}}
     with tempfile.TemporaryDirectory() as scratch:
         names = write_adapters(Path(scratch, "all"), [f"a{n}" for n in range(1000)], tensors)
-        with Server(SMOLLM, Path(scratch), "--adapter-dir", "all", "--dtype", "bfloat16") as server:
+        flags = ["--adapter-dir", "all", "--dtype", "bfloat16", "--kv-cache-memory", "2GiB"]
+        with Server(SMOLLM, Path(scratch), *flags) as server:
             drive(server.url, [completion([1], name, 2) for name in names], 32)
             server.generate(prompt=prompt, json_schema=SCHEMA, max_tokens=1)
 
             def runner(path, body, beside=None):
                 field = "adapter" if path == "/generate" else "model"
 
-                def calls():
-                    own = {"max_tokens": TOKENS, "cache_salt": uuid.uuid4().hex}
-                    return [(path, body | own | {field: name}) for name in names[:CLIENTS]]
+                def call(name):
+                    own = {field: name, "max_tokens": TOKENS, "cache_salt": uuid.uuid4().hex}
+                    return path, body | own
 
-                return lambda: drive(server.url, calls(), CLIENTS, beside)
+                return lambda: drive(
+                    server.url, map(call, names[:CLIENTS] * TURNS), CLIENTS, beside
+                )
 
             chat = {"messages": MESSAGES, "ignore_eos": True}
             runs = {

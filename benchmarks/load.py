@@ -77,10 +77,10 @@ async def _call(session, path, body, result):
             raise RuntimeError(f"{response.status}: {await response.text()}")
         if not body.get("stream"):
             last = await response.read()
-        async for line in response.content:
-            if line.startswith(b"data: {"):
-                last = line[6:]
-                if b'"choices":[]' not in line:
+        while event := await response.content.readuntil(b"\n\n"):
+            if event.startswith(b"data: {"):
+                last = event[6:]
+                if b'"choices":[]' not in event:
                     moments.append(time.perf_counter())
     result.tokens += json.loads(last)["usage"]["completion_tokens"]
     result.first_tokens += [moment - started for moment in moments[:1]]

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from typing import Any
 
 import safetensors.torch
@@ -37,7 +38,7 @@ def read_tensors(files: Files) -> dict[str, Tensor]:
     content = _content(files, name)
     try:
         if name.endswith(".safetensors"):
-            tensors = safetensors.torch.load(content)
+            tensors = _safetensors(content)
         else:
             tensors = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except Exception as error:  # Their messages may quote the file, so they are not passed on.
@@ -53,6 +54,14 @@ def read_tensors(files: Files) -> dict[str, Tensor]:
     if sum(tensor.nbytes for tensor in tensors.values()) > 4 * len(content):
         raise AdapterError(f"{name} describes far more data than it holds; save it again")
     return {key: tensor.detach() for key, tensor in tensors.items()}
+
+
+def _safetensors(content: bytes) -> dict[str, Tensor]:
+    """Through a private file: `load` would copy all tensors under the GIL, and stall the steps."""
+    with os.fdopen(os.memfd_create("adapter"), "wb") as file:
+        file.write(content)
+        file.flush()
+        return safetensors.torch.load_file(f"/proc/self/fd/{file.fileno()}")
 
 
 def _content(files: Files, name: str) -> bytes:
