@@ -68,8 +68,9 @@ def launch_everything(dtype):
     for x in (None, empty(1, 4096)):
         kernels.add_norm(x, empty(1, 4096), Norm(empty(4096), 1e-5))
     kernels.norm_columns(empty(1, 6144), 0, 32, Norm(empty(128), 1e-5))
-    for activation in ("silu", "gelu_tanh"):
-        kernels.gated(empty(1, 28672), activation)
+    kernels.add_norm(None, empty(1, 768), Norm(empty(768), 1e-5, bias=empty(768)))
+    for activation, is_gated in (("silu", True), ("gelu_tanh", True), ("gelu_tanh", False)):
+        kernels.activate(empty(1, 28672), activation, is_gated)
 
 
 def main(capability, dtype):

@@ -89,9 +89,9 @@ def check_linear(kernels, mix, depth, widths, has_bias):
     compare(kernels, run)
 
 
-def check_norms(kernels, rows, width, offset):
+def check_norms(kernels, rows, width, offset, has_bias=False):
     def run(each, normal):
-        norm = Norm(normal(width), 1e-3, offset)
+        norm = Norm(normal(width), 1e-3, offset, normal(width) if has_bias else None)
         residual, heads = normal(rows, width), normal(rows, 4 * width + 3)
         first = each.add_norm(None, residual, norm)
         second = each.add_norm(normal(rows, width), residual, norm, scale=0.3)
@@ -101,10 +101,11 @@ def check_norms(kernels, rows, width, offset):
     compare(kernels, run)
 
 
-def check_gated(kernels, rows, width, activation):
-    compare(
-        kernels, lambda each, normal: [each.gated(normal(rows, 2 * width, scale=4), activation)]
-    )
+def check_activation(kernels, rows, width, activation, is_gated=True):
+    def run(each, normal):
+        return [each.activate(normal(rows, 2 * width, scale=4), activation, is_gated)]
+
+    compare(kernels, run)
 
 
 def check_attention(kernels, layer, turning, steps):
@@ -163,8 +164,12 @@ CHECKS = {
     ),
     "norms, narrow": partial(check_norms, rows=5, width=12, offset=0.0),
     "norms, wide": partial(check_norms, rows=2, width=1100, offset=1.0),
-    "silu": partial(check_gated, rows=5, width=1100, activation="silu"),
-    "gelu": partial(check_gated, rows=1, width=7, activation="gelu_tanh"),
+    "norms, with a bias": partial(check_norms, rows=5, width=100, offset=0.0, has_bias=True),
+    "gelu, not gated": partial(
+        check_activation, rows=5, width=35, activation="gelu_tanh", is_gated=False
+    ),
+    "silu": partial(check_activation, rows=5, width=1100, activation="silu"),
+    "gelu": partial(check_activation, rows=1, width=7, activation="gelu_tanh"),
     **{
         f"attention, {name}": partial(check_attention, layer=layer, turning=turning, steps=steps)
         for name, layer, turning, steps in [

@@ -32,7 +32,7 @@ from tests.oracle import assert_serves, load_peft, requests_for
 pytestmark = pytest.mark.triton
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 KERNELS = {"_shrink", "_expand", "attend", "combine", "rotate_and_store"}
-KERNELS |= {"add_norm", "norm_columns", "gated"}
+KERNELS |= {"add_norm", "norm_columns", "activate"}
 
 
 def test_the_engine_matches_peft_through_padded_buffers(base, adapter_dir, start, tmp_path):
@@ -125,12 +125,12 @@ def broken(*_):
     raise RuntimeError("it does not build")
 
 
-@pytest.mark.parametrize("gated", [broken, lambda self, gate_up, _: gate_up.chunk(2, 1)[0].clone()])
-def test_a_kernel_that_fails_or_disagrees_is_never_used(gated, base, start, monkeypatch, caplog):
+@pytest.mark.parametrize("activate", [broken, lambda self, x, *_: x.chunk(2, 1)[0].clone()])
+def test_a_kernel_that_fails_or_disagrees_is_never_used(activate, base, start, monkeypatch, caplog):
     from doraserve.model import loading
     from doraserve.model.gpu.kernels import TritonKernels
 
-    monkeypatch.setattr(TritonKernels, "gated", gated)
+    monkeypatch.setattr(TritonKernels, "activate", activate)
     monkeypatch.setattr(loading, "_fast_kernels", lambda _, *where: TritonKernels(*where))
     with pytest.raises(StartupError, match="triton kernels cannot serve"):
         start(base, kernels="triton")

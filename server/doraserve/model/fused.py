@@ -13,15 +13,22 @@ from doraserve.model.modules import Linear
 
 @dataclass(frozen=True)
 class Family:
-    """Where a family's decoder layer departs from Llama's. Norms are named as in the layer."""
+    """Where a family's decoder layer departs from Llama's. Modules are named as in the layer."""
 
+    layers: str = "layers"
+    final_norm: str = "norm"
+    attention: str = "self_attn"
     before_attention: str | None = "input_layernorm"
     after_attention: str | None = None
     before_mlp: str | None = "post_attention_layernorm"
     after_mlp: str | None = None
     norm_offset: float = 0.0
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    output: str = "o_proj"
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
+    down: str = "down_proj"
+    is_gated: bool = True
+    has_rotary: bool = True
     # The config's attributes for the activation, and for the factor on what each half adds.
     activation: str = "hidden_act"
     residual_scale: str | None = None
@@ -40,6 +47,20 @@ FAMILIES = {
     **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "smollm3"], LLAMA),
     "gemma2": GEMMA2,
     "gemma3_text": replace(GEMMA2, rotary_by_layer_type=True),
+    "gpt2": Family(
+        layers="h",
+        final_norm="ln_f",
+        attention="attn",
+        before_attention="ln_1",
+        before_mlp="ln_2",
+        qkv=("c_attn",),
+        output="c_proj",
+        gate_up=("c_fc",),
+        down="c_proj",
+        is_gated=False,
+        has_rotary=False,
+        activation="activation_function",
+    ),
     "granite": Family(residual_scale="residual_multiplier"),
     "olmo2": Family(
         before_attention=None,
@@ -49,7 +70,11 @@ FAMILIES = {
     ),
     "phi3": Family(qkv=("qkv_proj",), gate_up=("gate_up_proj",)),
 }
-ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
 
 
 @dataclass(frozen=True)
@@ -75,6 +100,7 @@ class FusedStack(nn.Module):
     layers: Sequence[FusedLayer]
     final_norm: Norm
     activation: Activation
+    is_gated: bool
     residual_scale: float
     # Given the hidden states, the rotary tables other than the first layer's.
     other_tables: Callable[[Tensor], list[Tensor]]
@@ -92,7 +118,7 @@ class FusedStack(nn.Module):
         self._replay = self.kernels.replayable(self._run, self.batch) if only_kernels else self._run
 
     def forward(
-        self, hidden: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any
+        self, hidden: Tensor, *_: Any, position_embeddings: tuple[Tensor, ...] = (), **__: Any
     ) -> Tensor:
         inputs = hidden, *position_embeddings, *self.other_tables(hidden)
         return self._replay(*(x[0].contiguous() for x in inputs))[None]
@@ -111,7 +137,7 @@ class FusedStack(nn.Module):
             x = layer.output.forward(kernels.attention(qkv, attention, batch))
             self._normalise(x, 0, x.shape[1], layer.after_attention)
             gate_up = layer.gate_up.forward(self._add(x, residual, layer.before_mlp))
-            x = layer.down.forward(kernels.gated(gate_up, self.activation))
+            x = layer.down.forward(kernels.activate(gate_up, self.activation, self.is_gated))
             self._normalise(x, 0, x.shape[1], layer.after_mlp)
         return self._add(x, residual, self.final_norm)
 
@@ -140,12 +166,16 @@ def fuse(
     if family is None or not type(decoder).__module__.startswith("transformers.models."):
         return None
     activation = ACTIVATIONS.get(getattr(config, family.activation))
-    if activation is None:
+    if activation is None or getattr(config, "add_cross_attention", False):
         return None
-    kinds = config.layer_types if family.rotary_by_layer_type else [None] * len(decoder.layers)
+    blocks = getattr(decoder, family.layers)
+    attentions = [getattr(block, family.attention) for block in blocks]
+    kinds = config.layer_types if family.rotary_by_layer_type else [None] * len(blocks)
     rotaries = list(dict.fromkeys(kinds))
 
     def norm(module: Any) -> Norm:
+        if isinstance(module, nn.LayerNorm):
+            return Norm(module.weight, module.eps, bias=module.bias)
         return Norm(module.weight, config.rms_norm_eps, family.norm_offset)
 
     def norm_in(parent: nn.Module, name: str | None) -> Norm | None:
@@ -157,22 +187,26 @@ def fuse(
 
     layers = [
         FusedLayer(
-            attention[layer.self_attn],
-            stacked(*(getattr(layer.self_attn, name) for name in family.qkv)),
-            stacked(layer.self_attn.o_proj),
+            attention[own],
+            stacked(*(getattr(own, name) for name in family.qkv)),
+            stacked(getattr(own, family.output)),
             stacked(*(getattr(layer.mlp, name) for name in family.gate_up)),
-            stacked(layer.mlp.down_proj),
+            stacked(getattr(layer.mlp, family.down)),
             norm_in(layer, family.before_attention),
             norm_in(layer, family.after_attention),
             norm_in(layer, family.before_mlp),
             norm_in(layer, family.after_mlp),
-            norm_in(layer.self_attn, "q_norm"),
-            norm_in(layer.self_attn, "k_norm"),
-            rotaries.index(kind) if getattr(layer.self_attn, "use_rope", True) else None,
+            norm_in(own, "q_norm"),
+            norm_in(own, "k_norm"),
+            rotaries.index(kind) if getattr(own, "use_rope", family.has_rotary) else None,
         )
-        for layer, kind in zip(decoder.layers, kinds, strict=True)
+        for layer, own, kind in zip(blocks, attentions, kinds, strict=True)
     ]
     scale = float(getattr(config, family.residual_scale)) if family.residual_scale else 1.0
-    stack = FusedStack(layers, norm(decoder.norm), activation, scale, other_tables, kernels, batch)
-    decoder.layers, decoder.norm = nn.ModuleList([stack]), nn.Identity()
+    final_norm = norm(getattr(decoder, family.final_norm))
+    stack = FusedStack(
+        layers, final_norm, activation, family.is_gated, scale, other_tables, kernels, batch
+    )
+    setattr(decoder, family.layers, nn.ModuleList([stack]))
+    setattr(decoder, family.final_norm, nn.Identity())
     return stack

@@ -39,11 +39,19 @@ class AttentionLayer:
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS norm: (offset + weight) * x / sqrt(mean(x^2) + eps)."""
+    """RMS norm: (offset + weight) * x / sqrt(mean(x^2) + eps).
+
+    With a bias it is layer norm: x first loses its mean, and the bias is added last.
+    """
 
     weight: Tensor
     eps: float
     offset: float = 0.0
+    bias: Tensor | None = None
+
+    @property
+    def operands(self) -> tuple[Tensor, Tensor | None, float, float]:
+        return self.weight, self.bias, self.eps, self.offset
 
 
 class Kernels:
@@ -82,9 +90,9 @@ class Kernels:
         groups = x[:, first : first + count * len(norm.weight)].unflatten(1, (count, -1))
         groups.copy_(_normed(groups, norm))
 
-    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        """activation(gate) * up. gate_up: [rows, 2 * width]; the result: [rows, width]."""
-        gate, up = gate_up.chunk(2, dim=1)
+    def activate(self, x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
+        """activation(x), or if x is gated, activation(its first half) * its second half."""
+        gate, up = x.chunk(2, dim=1) if is_gated else (x, 1.0)
         return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
 
     def rotate_and_store(
@@ -160,5 +168,7 @@ class Kernels:
 
 
 def _normed(x: Tensor, norm: Norm) -> Tensor:
-    unit = F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps)
-    return (unit * (norm.offset + norm.weight.float())).to(x.dtype)
+    shape, weight = x.shape[-1:], norm.offset + norm.weight.float()
+    if norm.bias is None:
+        return F.rms_norm(x.float(), shape, weight, norm.eps).to(x.dtype)
+    return F.layer_norm(x.float(), shape, weight, norm.bias.float(), norm.eps).to(x.dtype)

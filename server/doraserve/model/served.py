@@ -72,8 +72,7 @@ class ServedModel(Base):
     @property
     def can_be_captured(self) -> bool:
         """Whether a pass is known not to wait for the device, as routing to experts may."""
-        is_known = self._stack is not None or self.module.config.model_type == "gpt2"
-        return self.kernels.can_be_captured and is_known and not self.quantized
+        return self.kernels.can_be_captured and self._stack is not None and not self.quantized
 
     @property
     def page_bytes(self) -> int:

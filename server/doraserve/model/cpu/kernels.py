@@ -60,19 +60,17 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         rows, width = residual.shape
         out = output(rows, width)
-        pointwise.add_norm(rows, x, scale, residual, out, width, norm.weight, norm.eps, norm.offset)
+        pointwise.add_norm(rows, x, scale, residual, out, width, *norm.operands)
         return out
 
     def norm_columns(self, x: Tensor, first: int, count: int, norm: Norm) -> None:
         rows, stride = x.shape
-        pointwise.norm_columns(
-            rows, x, stride, first, count, len(norm.weight), norm.weight, norm.eps, norm.offset
-        )
+        pointwise.norm_columns(rows, x, stride, first, count, len(norm.weight), *norm.operands)
 
-    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        rows, width = len(gate_up), gate_up.shape[1] // 2
+    def activate(self, x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
+        rows, width = len(x), x.shape[1] // (1 + is_gated)
         out = output(rows, width)
-        pointwise.gated(rows, gate_up, out, width, activation == "gelu_tanh")
+        pointwise.activate(rows, x, out, width, activation == "gelu_tanh", is_gated)
         return out
 
     def rotate_and_store(

@@ -1,4 +1,4 @@
-"""Norms and gated activations. `Kernels` has their definitions."""
+"""Norms and activations. `Kernels` has their definitions."""
 
 import numpy as np
 
@@ -25,13 +25,20 @@ def task_rows(task: int, rows: int) -> range:
 
 
 @inlined
-def _norm(x: Floats, out: Floats, width: int, weight: Floats, eps: int, offset: int) -> None:
-    squares = ZERO
+def _norm(
+    x: Floats, out: Floats, width: int, weight: Floats, bias: Floats, eps: int, offset: int
+) -> None:
+    mean = squares = ZERO
+    for i in range(width if address(bias) else 0):
+        mean += x[i]
+    mean /= np.float32(width)
     for i in range(width):
-        squares += x[i] * x[i]
+        squares += (x[i] - mean) * (x[i] - mean)
     inverse = ONE / np.sqrt(squares / np.float32(width) + from_bits(eps))
     for i in range(width):
-        out[i] = x[i] * inverse * (from_bits(offset) + weight[i])
+        out[i] = (x[i] - mean) * inverse * (from_bits(offset) + weight[i])
+    for i in range(width if address(bias) else 0):
+        out[i] += bias[i]
 
 
 @Kernel
@@ -44,6 +51,7 @@ def add_norm(
     out: Floats,
     width: int,
     weight: Floats,
+    bias: Floats,
     eps: int,
     offset: int,
 ) -> int:
@@ -52,7 +60,7 @@ def add_norm(
         if address(x):
             for i in range(width):
                 total[i] += from_bits(scale) * x[row * width + i]
-        _norm(total, out + row * width, width, weight, eps, offset)
+        _norm(total, out + row * width, width, weight, bias, eps, offset)
     return ceil_div(rows, TASK_ROWS)
 
 
@@ -66,26 +74,27 @@ def norm_columns(
     count: int,
     width: int,
     weight: Floats,
+    bias: Floats,
     eps: int,
     offset: int,
 ) -> int:
     for row in task_rows(task, rows):
         for group in range(count):
             columns = x + row * stride + first + group * width
-            _norm(columns, columns, width, weight, eps, offset)
+            _norm(columns, columns, width, weight, bias, eps, offset)
     return ceil_div(rows, TASK_ROWS)
 
 
 @Kernel
-def gated(task: int, rows: int, gate_up: Floats, out: Floats, width: int, is_gelu: int) -> int:
+def activate(
+    task: int, rows: int, x: Floats, out: Floats, width: int, is_gelu: int, is_gated: int
+) -> int:
     linear, cubic = (GELU_LINEAR, GELU_CUBIC) if is_gelu else (ONE, ZERO)
     for row in task_rows(task, rows):
-        gate, up, result = (
-            gate_up + 2 * row * width,
-            gate_up + (2 * row + 1) * width,
-            out + row * width,
-        )
+        gate, result = x + (1 + is_gated) * row * width, out + row * width
+        up = gate + is_gated * width
         for i in range(width):
-            x = gate[i]
-            result[i] = x * up[i] / (ONE + exp(-x * (linear + cubic * x * x)))
+            value, factor = gate[i], up[i]
+            inner = value * (linear + cubic * value * value)
+            result[i] = value * (factor if is_gated else ONE) / (ONE + exp(-inner))
     return ceil_div(rows, TASK_ROWS)

@@ -32,21 +32,23 @@ class TritonKernels(Kernels):
     ) -> Tensor:
         (rows, width), out = residual.shape, torch.empty_like(residual)
         pointwise.add_norm[(rows,)](
-            x, scale, residual, out, width, norm.weight, norm.eps, norm.offset, **_row_block(width)
+            x, scale, residual, out, width, *norm.operands, **_row_block(width)
         )
         return out
 
     def norm_columns(self, x: Tensor, first: int, count: int, norm: Norm) -> None:
         (rows, stride), width = x.shape, len(norm.weight)
         pointwise.norm_columns[rows, count](
-            x, stride, first, width, norm.weight, norm.eps, norm.offset, **_row_block(width)
+            x, stride, first, width, *norm.operands, **_row_block(width)
         )
 
-    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        rows, width = len(gate_up), gate_up.shape[1] // 2
-        out = gate_up.new_empty(rows, width)
-        grid = rows, triton.cdiv(width, pointwise.GATED_BLOCK.value)
-        pointwise.gated[grid](gate_up, out, width, IS_GELU=activation == "gelu_tanh")
+    def activate(self, x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
+        rows, width = len(x), x.shape[1] // (1 + is_gated)
+        out = x.new_empty(rows, width)
+        grid = rows, triton.cdiv(width, pointwise.ACTIVATE_BLOCK.value)
+        pointwise.activate[grid](
+            x, out, width, IS_GELU=activation == "gelu_tanh", IS_GATED=is_gated
+        )
         return out
 
     def rotate_and_store(

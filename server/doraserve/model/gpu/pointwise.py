@@ -1,16 +1,29 @@
-"""Norms, gated activations, and rotary with the KV write. `Kernels` has their definitions."""
+"""Norms, activations, and rotary with the KV write. `Kernels` has their definitions."""
 
 import triton
 import triton.language as tl
 
-GATED_BLOCK, ROTARY_HEADS = tl.constexpr(1024), tl.constexpr(8)
+ACTIVATE_BLOCK, ROTARY_HEADS = tl.constexpr(1024), tl.constexpr(8)
 
 
 @triton.jit
 def _normed(
-    x: tl.tensor, weight: tl.tensor, width: tl.tensor, eps: tl.tensor, offset: tl.tensor
+    x: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
 ) -> tl.tensor:
-    return x * tl.rsqrt(tl.sum(x * x, 0) / width + eps) * (offset + weight.to(tl.float32))
+    inside = columns < width
+    if bias is not None:
+        x = tl.where(inside, x - tl.sum(x, 0) / width, 0.0)
+    factor = offset + tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    x = x * tl.rsqrt(tl.sum(x * x, 0) / width + eps) * factor
+    if bias is not None:
+        x += tl.load(bias + columns, inside, 0.0).to(tl.float32)
+    return x
 
 
 @triton.jit
@@ -21,6 +34,7 @@ def add_norm(
     out: tl.tensor,
     width: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     eps: tl.tensor,
     offset: tl.tensor,
     BLOCK: tl.constexpr,
@@ -30,7 +44,7 @@ def add_norm(
     total = tl.load(residual + at, inside, 0.0).to(tl.float32)
     if x is not None:
         total += scale * tl.load(x + at, inside, 0.0).to(tl.float32)
-    normed = _normed(total, tl.load(weight + columns, inside, 0.0), width, eps, offset)
+    normed = _normed(total, columns, width, weight, bias, eps, offset)
     if x is not None:
         tl.debug_barrier()  # Several threads may hold one element: all read before any writes.
         tl.store(residual + at, total.to(residual.dtype.element_ty), inside)
@@ -44,6 +58,7 @@ def norm_columns(
     first: tl.tensor,
     width: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     eps: tl.tensor,
     offset: tl.tensor,
     BLOCK: tl.constexpr,
@@ -52,21 +67,25 @@ def norm_columns(
     at = x + tl.program_id(0).to(tl.int64) * stride + first + tl.program_id(1) * width + columns
     inside = columns < width
     values = tl.load(at, inside, 0.0).to(tl.float32)
-    normed = _normed(values, tl.load(weight + columns, inside, 0.0), width, eps, offset)
+    normed = _normed(values, columns, width, weight, bias, eps, offset)
     tl.debug_barrier()
     tl.store(at, normed.to(x.dtype.element_ty), inside)
 
 
 @triton.jit
-def gated(gate_up: tl.tensor, out: tl.tensor, width: tl.tensor, IS_GELU: tl.constexpr) -> None:
+def activate(
+    x: tl.tensor, out: tl.tensor, width: tl.tensor, IS_GELU: tl.constexpr, IS_GATED: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * GATED_BLOCK + tl.arange(0, GATED_BLOCK)
+    columns = tl.program_id(1) * ACTIVATE_BLOCK + tl.arange(0, ACTIVATE_BLOCK)
     inside = columns < width
-    gate = tl.load(gate_up + 2 * row * width + columns, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_up + (2 * row + 1) * width + columns, inside, 0.0).to(tl.float32)
+    at = x + (2 * row if IS_GATED else row) * width + columns
+    gate = tl.load(at, inside, 0.0).to(tl.float32)
     # GELU's tanh form is x * sigmoid(sqrt(8 / pi) * (x + 0.044715 x^3)).
     inner = 1.5957691216057308 * gate * (1 + 0.044715 * gate * gate) if IS_GELU else gate
-    result = gate * tl.sigmoid(inner) * up
+    result = gate * tl.sigmoid(inner)
+    if IS_GATED:
+        result *= tl.load(at + width, inside, 0.0).to(tl.float32)
     tl.store(out + row * width + columns, result.to(out.dtype.element_ty), inside)
 
 
