@@ -113,7 +113,7 @@ class _Gateway(Collector):
 
         catalog, device = engine.adapters, engine.adapters.library.residency.tiers["device"]
         running = catalog.on_device()
-        waiting = [n for n in engine.open_requests.keys() - running if n and catalog.knows(n)]
+        waiting = [n for n in engine.open_requests if n and n not in running and catalog.knows(n)]
         # There are no slots: this is how many fit if the rest are like those that are there.
         free = device.budget - device.used
         room = free * len(device) // device.used if device.used else len(waiting) + 1

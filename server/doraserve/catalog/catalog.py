@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -96,6 +96,7 @@ class Catalog:
         self._tasks = SharedTasks()
         self._analysing = asyncio.Lock()  # Each analysis holds an adapter's files in memory.
         self._named: dict[str, list[str]] = {}  # By digest.
+        self._on_device: tuple[int, Collection[str]] | None = None
         self._wanted: dict[str, bool] = {}
         self._arranged = self._store.records
         self._merged_by_flag = set(options.merge)
@@ -225,10 +226,13 @@ class Catalog:
                     raise StoreError(f"the files of {name} have left the store; load it again")
                 return await self.library.analyse(files)
 
-    def on_device(self) -> list[str]:
-        """The names whose versions are on the device."""
+    def on_device(self) -> Collection[str]:
+        """The names whose versions are on the device. Gateways ask twenty times a second."""
         tier = self.library.residency.tiers["device"]
-        return [name for v in tier for name in self._named.get(v.summary.digest, ())]
+        if self._on_device is None or self._on_device[0] != tier.changes:
+            names = (name for v in tier for name in self._named.get(v.summary.digest, ()))
+            self._on_device = tier.changes, dict.fromkeys(names)
+        return self._on_device[1]
 
     def _entry(self, name: str) -> Entry:
         version, wishes = self._resolver.loaded(name), self._wishes(name)
@@ -320,7 +324,7 @@ class Catalog:
     def _arrange(self) -> dict[str, bool]:
         """Tell the library what is wanted. Returns the names to keep, and whether to merge each."""
         records, summary = self._store.records, self._resolver.summary
-        self._named = {}
+        self._named, self._on_device = {}, None
         for name in records.keys() | self._resolver.watched.keys():
             if found := summary(name):
                 self._named.setdefault(found.digest, []).append(name)

@@ -29,6 +29,7 @@ class Tier:
 
     def __init__(self, budget: int) -> None:
         self.budget, self.used, self.evictions = budget, 0, 0
+        self.changes = 0  # Of which versions it holds.
         self._versions: OrderedDict[Version, None] = OrderedDict()
 
     def __contains__(self, version: Version) -> bool:
@@ -42,14 +43,17 @@ class Tier:
 
     def touch(self, version: Version) -> None:
         """Add `version`, or make it the most recently used."""
-        self.used += 0 if version in self else version.summary.bytes
-        self._versions[version] = None
+        if version not in self:
+            self._versions[version] = None
+            self.used += version.summary.bytes
+            self.changes += 1
         self._versions.move_to_end(version)
 
     def discard(self, version: Version) -> None:
         if version in self:
             del self._versions[version]
             self.used -= version.summary.bytes
+            self.changes += 1
 
     def victims(self, needed: int, may_go: Callable[[Version], bool]) -> list[Version] | None:
         """The least recently used that must go to make room for `needed` bytes, if enough may."""
