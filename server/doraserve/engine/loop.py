@@ -44,6 +44,10 @@ class StepLoop:
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._jobs: set[Job] = set()
         self._in_flight: tuple[Launched, float] | None = None
+        # Outputs wait for the next step's kernels if they can, or whoever takes them would compete
+        # for the GIL with the Python that launches those.
+        self._outputs: list[Output] = []
+        runner.model.batch.meanwhile = self._hand_over
 
     def add(self, job: Job) -> None:
         def add() -> None:
@@ -62,6 +66,8 @@ class StepLoop:
         while self._read_inbox():
             self.busy_since = time.monotonic()
             self.step()
+            if not self._runner.model.is_replayed:
+                self._hand_over()
             self.busy_since = None
 
     def step(self) -> None:
@@ -82,29 +88,34 @@ class StepLoop:
 
     def _read_inbox(self) -> bool:
         while not self._inbox.empty() or not (self._jobs or self._in_flight):
+            if not self._jobs:
+                self._hand_over()
             if (command := self._inbox.get()) is None:
                 return False
             command()
             del command  # It must not keep a job, and so an adapter, alive while the loop waits.
         return True
 
+    def _hand_over(self) -> None:
+        if self._outputs:
+            outputs, self._outputs = self._outputs, []
+            self._deliver(outputs)
+
     def _finish(self) -> None:
         if self._in_flight is None:
             return
         (launched, started), self._in_flight = self._in_flight, None
-        outputs = []
         for chunk, scored, token in launched.results():
             job = chunk.sequence
             if job not in self._jobs:
                 continue
             if not all(math.isfinite(t.logprob) for t in (*scored, token) if t is not None):
-                outputs.append(self._fail(job, NumericalError(NOT_FINITE), started))
+                self._fail(job, NumericalError(NOT_FINITE), started)
                 continue
             self.scheduler.commit(chunk, token.id if token else None)
             if job.finish_reason:
                 self._jobs.remove(job)
-            outputs.append(Output(job, started, scored, token, job.finish_reason))
-        self._deliver(outputs)
+            self._outputs.append(Output(job, started, scored, token, job.finish_reason))
         if not self._jobs:
             self._runner.model.batch.clear()
 
@@ -116,19 +127,19 @@ class StepLoop:
             try:
                 self._in_flight = self._runner.launch([chunk]), started
             except DoraserveError as error:
-                self._deliver([self._fail(chunk.sequence, error, started)])
+                self._fail(chunk.sequence, error, started)
             except Exception as error:
                 log.exception("A request failed in the model")
                 self._runner.model.operator.synchronize()  # Raises if the device itself is lost.
                 failure = DoraserveError(
                     f"the model failed on this request: {type(error).__name__}"
                 )
-                self._deliver([self._fail(chunk.sequence, failure, started)])
+                self._fail(chunk.sequence, failure, started)
             self._finish()
 
-    def _fail(self, job: Job, error: DoraserveError, started: float) -> Output:
+    def _fail(self, job: Job, error: DoraserveError, started: float) -> None:
         self._drop(job)
-        return Output(job, started, error=error)
+        self._outputs.append(Output(job, started, error=error))
 
     def _drop(self, job: Job) -> None:
         if job in self._jobs:

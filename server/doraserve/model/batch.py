@@ -1,7 +1,7 @@
 """The packed batch: the tokens of all chunks in one row, and the integers that place them."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -83,6 +83,8 @@ class Batch:
         self.pages = section["pages"]
         self.adapters = AdapterRows([], section["adapters"])
         self.logit_adapters = AdapterRows([], section["logit_adapters"])
+        # Called just before the layers are replayed, which leaves the GIL free for a long time.
+        self.meanwhile: Callable[[], None] = lambda: None
         self.clear()
 
     def clear(self) -> None:

@@ -116,6 +116,7 @@ class FusedStack(nn.Module):
         linears = (x for y in self.layers for x in (y.qkv, y.output, y.gate_up, y.down))
         only_kernels = all(type(linear) is Linear for linear in linears)
         self._replay = self.kernels.replayable(self._run, self.batch) if only_kernels else self._run
+        self.is_replayed = self._replay != self._run
 
     def forward(
         self, hidden: Tensor, *_: Any, position_embeddings: tuple[Tensor, ...] = (), **__: Any

@@ -75,6 +75,11 @@ class ServedModel(Base):
         return self.kernels.can_be_captured and self._stack is not None and not self.quantized
 
     @property
+    def is_replayed(self) -> bool:
+        """Whether each pass calls `batch.meanwhile`."""
+        return self._stack is not None and self._stack.is_replayed
+
+    @property
     def page_bytes(self) -> int:
         elements = sum(2 * layer.kv_heads * layer.head_dim for layer in self.attention)
         return elements * self.kernels.page_size * self.kernels.dtype.itemsize

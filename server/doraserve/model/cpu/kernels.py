@@ -50,6 +50,7 @@ class CpuKernels(Kernels):
             tape, result = tapes[has_adapters]
             for buffer, x in zip(fixed, inputs, strict=True):
                 buffer[: batch.rows] = x
+            batch.meanwhile()
             tape.replay(batch.rows)
             return result[: batch.rows]
 
