@@ -3,6 +3,7 @@
 `python -m benchmarks.features`. Each figure is the median of three.
 """
 
+import os
 import resource
 import socket
 import statistics
@@ -44,8 +45,8 @@ def median_ms(work, after=lambda: None):
     return f"{1000 * statistics.median(times):.0f}"
 
 
-def run(*command, **options):
-    subprocess.run([str(word) for word in command], check=True, capture_output=True, **options)
+def run(*command):
+    subprocess.run([str(word) for word in command], check=True, capture_output=True)
 
 
 def starting(model, scratch):
@@ -99,10 +100,10 @@ def tools(server, model, root):
     yield "merge in the server, rank 16", *map(merging, RANKS)
     for name in ("inspect", "merge"):
         yield f"doraserve {name}, rank 16", *(command(name, rank) for rank in RANKS)
-    client = {"DORASERVE_ADMIN_TOKEN": TOKEN, "DORASERVE_URL": server.url}
+    os.environ.update(DORASERVE_ADMIN_TOKEN=TOKEN, DORASERVE_URL=server.url)
     yield (
         "doraserve adapters list",
-        median_ms(lambda _: run(*DORASERVE, "adapters", "list", env=client)),
+        median_ms(lambda _: run(*DORASERVE, "adapters", "list")),
     )
 
 
@@ -186,14 +187,10 @@ def main():
         scratch, root = Path(folder), Path(folder, "adapters")
         rows, remote = list(starting(model, scratch)), write_all(model, root)
         with serving_s3(scratch / "s3.log") as env, serving_hub({"a" * 40: remote["hub"]}) as hub:
-            bucket = S3Store(
-                "bucket",
-                config={k: v for k, v in env.items() if "HTTP" not in k},
-                client_options={"allow_http": True},
-            )
+            os.environ.update(env)
             for key, data in remote["s3"].items():
-                bucket.put(key, data)
-            env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(scratch / "hub")}
+                S3Store("bucket").put(key, data)
+            env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(scratch / "hub")}
             flags = ["--dtype", "bfloat16", "--kv-cache-memory", "1GiB"]
             with Server(model, scratch, *flags, env=env) as server:
                 server.load("templated", root / "templated").raise_for_status()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import random
 import time
 from dataclasses import dataclass, field
@@ -87,10 +88,14 @@ async def _call(session, path, body, result):
     result.gaps += [later - earlier for earlier, later in pairwise(moments)]
 
 
-def interleaved(runs, rounds):
-    """The median result of each of `runs`. They take turns, so that drift favours none."""
+def interleaved(runs, rounds, seconds=math.inf):
+    """The median result of each of `runs`. They take turns, so that drift favours none.
+
+    One that has had `seconds` in all takes no more turns.
+    """
     results = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
-            results[name].append(run())
-    return {name: sorted(own, key=lambda r: r.rate)[rounds // 2] for name, own in results.items()}
+            if sum(result.seconds for result in results[name]) < seconds:
+                results[name].append(run())
+    return {name: sorted(own, key=lambda r: r.rate)[len(own) // 2] for name, own in results.items()}

@@ -38,7 +38,7 @@ def arguments():
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--output-tokens", type=int, default=64)
     parser.add_argument("--ranks", type=int, nargs="+", default=[16], help="taken in turn")
-    parser.add_argument("--rounds", type=int, default=1, help="the median one is reported")
+    parser.add_argument("--rounds", type=int, default=5, help="at most; the median is reported")
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL")
     parser.add_argument("--write-peer-adapters", type=Path, metavar="DIR")
     parser.add_argument("--chart", type=Path, metavar="FILE")
@@ -116,7 +116,7 @@ def main():
 def over_http(urls, workload, given):
     systems = ["doraserve"] if "merged" in workload.adapters else urls
     runs = {system: partial(measure, system, urls[system], workload, given) for system in systems}
-    return interleaved(runs, given.rounds)
+    return interleaved(runs, given.rounds, seconds=15)
 
 
 def report(results, given):
