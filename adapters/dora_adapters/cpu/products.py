@@ -30,32 +30,42 @@ NARROW_ROWS = 8
 PREFETCH_BYTES = 4096
 
 # The arguments of the tile product, in three groups.
-Operands = tuple[int, int, Floats, int, Bytes, int]
+Operands = tuple[int, int, Floats, int, Bytes]
 Target = tuple[Floats, int, Floats, int, Floats]
 Ahead = tuple[Bytes, int, Bytes, int]
-
-
-@inlined
-def _tile(
-    product: int, operands: Operands, target: Target, ahead: Ahead, columns: int, edge: Floats
-) -> None:
-    """The tile product, on `columns` columns alone. `edge` is scratch for ROWS * PANEL."""
-    if columns == PANEL:
-        call_packed(product, *(operands + target + ahead))
-        return
-    call_packed(product, *(operands + (edge, PANEL, 0, 0, 0) + ahead))  # noqa: RUF005
-    out, out_stride, addend, addend_stride, gain = target
-    for r in range(operands[0]):
-        for c in range(columns):
-            extra = addend[r * addend_stride + c] if address(addend) else ZERO
-            factor = gain[c] if address(gain) else ONE
-            out[r * out_stride + c] = factor * (edge[r * PANEL + c] + extra)
 
 
 @inlined
 def _from(vector: Floats, column: int) -> Floats:
     """Null stays null."""
     return vector + (column if address(vector) else 0)
+
+
+@inlined
+def _tiles(
+    product: int,
+    size: int,
+    operands: Operands,
+    columns: int,
+    target: Target,
+    ahead: Ahead,
+    edge: Floats,
+) -> None:
+    """The tile product over any number of `columns`. `edge` is scratch for ROWS * PANEL."""
+    whole, left = columns // PANEL * PANEL, columns % PANEL
+    if whole:
+        call_packed(product, *((whole // PANEL,) + operands + (PANEL * size,) + target + ahead))
+    if not left:
+        return
+    rows, depth, x, x_stride, panels = operands
+    last = (1, rows, depth, x, x_stride, panels + whole * depth * size, left * size)
+    call_packed(product, *(last + (edge, PANEL, 0, 0, 0) + ahead))
+    out, out_stride, addend, addend_stride, gain = target
+    for r in range(rows):
+        for c in range(whole, columns):
+            extra = addend[r * addend_stride + c] if address(addend) else ZERO
+            factor = gain[c] if address(gain) else ONE
+            out[r * out_stride + c] = factor * (edge[r * PANEL + c - whole] + extra)
 
 
 @Kernel
@@ -140,9 +150,9 @@ def multiply(
                     ahead = (following, share, adapter + k * pace if wanted else following, pace)
                 out = y + row * width + column
                 addend, addend_stride = (out, width) if k else (_from(bias, column), 0)
-                operands = (count, steps, x + row * depth + k, depth, panel, stride)
+                operands = (count, steps, x + row * depth + k, depth, panel)
                 target = (out, width, addend, addend_stride, as_floats(0))
-                _tile(product, operands, target, ahead, columns, edge)
+                _tiles(product, size, operands, columns, target, ahead, edge)
     return spans * blocks
 
 
@@ -197,19 +207,18 @@ def adapt(
         count, out = min(ROWS, bottom - row), y + row * y_stride + left
         for column in range(0, rank, PANEL):
             panel, stride = a + column * in_features * size, min(PANEL, rank - column) * size * in_a
-            operands = (count, depth, x + row * depth, depth, panel, stride)
-            result = (low + column, padded, 0, 0, 0) + stream(panel + PREFETCH_BYTES, stride)  # noqa: RUF005
+            operands = (1, count, depth, x + row * depth, depth, panel, stride)
+            result = (low + column, padded, 0, 0, 0) + stream(panel + PREFETCH_BYTES, stride)
             call_packed(paired if in_a == 2 else plain, *(operands + result))
         for r in range(count):
             for c in range(r * padded, r * padded + rank):
                 store_as(as_bytes(scaled), c, scale * low[c], 4 // in_b, True)
         _add_to_rows(out, y_stride, count, old_bias, width, -1)
-        for column in range(0, width, PANEL):
-            panel, columns = b + column * rank * size, min(PANEL, width - column)
-            stride = columns * size * in_b
-            operands = (count, rank // in_b, scaled, padded // in_b, panel, stride)
-            target = (out + column, y_stride, out + column, y_stride, _from(gain, column))
-            ahead = stream(panel + PREFETCH_BYTES, stride)
-            _tile(paired if in_b == 2 else plain, operands, target, ahead, columns, edge)
+        expanding, element = (count, rank // in_b, scaled, padded // in_b, b), size * in_b
+        target, ahead = (
+            (out, y_stride, out, y_stride, gain),
+            stream(b + PREFETCH_BYTES, PANEL * element),
+        )
+        _tiles(paired if in_b == 2 else plain, element, expanding, width, target, ahead, edge)
         _add_to_rows(out, y_stride, count, new_bias, width, 1)
     return tasks

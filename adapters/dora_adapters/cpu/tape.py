@@ -121,7 +121,7 @@ def _work(tape: Words) -> int:
         r, done = tape + (index + 1) * RECORD, as_words(tape[3]) + index * (threads + 1) * LINE
         first = (rows, r[1], r[2], r[3], r[4], r[5], r[6], r[7], r[8], r[9])
         second = (r[10], r[11], r[12], r[13], r[14], r[15], r[16], r[17], r[18])
-        tasks = call(r[0], *((NO_TASK,) + first + second))  # noqa: RUF005
+        tasks = call(r[0], *((NO_TASK,) + first + second))
         for turn in range(threads):
             run, finished = (own + turn) % threads, 0
             start, stop = ceil_div(tasks * run, threads), ceil_div(tasks * (run + 1), threads)
@@ -129,7 +129,7 @@ def _work(tape: Words) -> int:
                 task = start + fetch_add(done + (run + 1) * LINE, 1)
                 if task >= stop:
                     break
-                call(r[0], *((task,) + first + second))  # noqa: RUF005
+                call(r[0], *((task,) + first + second))
                 finished += 1
             if finished and fetch_add(done, finished) + finished == tasks:
                 break

@@ -54,6 +54,7 @@ class Arguments(NamedTuple):
     Columns past a narrow panel's own are left undefined. Strides count a pointer's elements.
     """
 
+    panels: int  # Each follows the last in memory, and gives the next PANEL columns.
     rows: int  # At most ROWS.
     depth: int
     x: Floats
@@ -115,29 +116,57 @@ def _emit_product(dtype: torch.dtype, b: Any, words: Any) -> Any:
         block = b.append_basic_block(f"rows{count}by{vectors}")
         switch.add_case(I64(count + ROWS * vectors), block)
         b.position_at_end(block)
-        _emit_store(b, dtype, _emit_sums(b, dtype, count, vectors, given), given)
+        with cgutils.for_range(b, given.panels) as panel:
+            own = _at_panel(b, given, panel.index)
+            _emit_store(b, dtype, _emit_sums(b, dtype, count, vectors, own), own)
+            last_block = b.block
+        _keep_rolled(last_block.terminator)
         b.branch(done)
     b.position_at_end(done)
     return I64(0)
 
 
+def _at_panel(b: Any, given: Arguments, index: Any) -> Arguments:
+    def moved(pointer: Any, elements: Any) -> Any:
+        distance = b.select(cgutils.is_null(b, pointer), I64(0), b.mul(index, elements))
+        return b.gep(pointer, [distance])
+
+    columns = {name: I64(PANEL) for name in ("out", "addend", "gain")}
+    streams = {
+        name: b.mul(given.depth, getattr(given, f"{name}_stride"))
+        for name in ("panel", "ahead", "aside")
+    }
+    steps = (columns | streams).items()
+    return given._replace(**{name: moved(getattr(given, name), step) for name, step in steps})
+
+
 def _emit_sums(b: Any, dtype: torch.dtype, rows: int, vectors: int, given: Arguments) -> list[Any]:
+    """Each row has two sums. If the panel is one vector wide, they take its steps in turn, since
+    a lone sum would wait for each of its own additions."""
+    sums = [[cgutils.alloca_once_value(b, VECTOR(None)) for _ in range(2)] for _ in range(rows)]
     streams = (given.ahead, given.ahead_stride), (given.aside, given.aside_stride)
-    zero = partial(cgutils.alloca_once_value, b, VECTOR(None))
-    sums = [[zero() for _ in range(vectors)] for _ in range(rows)]
-    with cgutils.for_range(b, given.depth) as step:
-        k = step.index
+
+    def add_step(k: Any, totals: slice) -> None:
         for start, stride in streams[:vectors]:
             emit_prefetch(b, b.gep(start, [b.mul(k, stride)]))
         halves = _load(b, dtype, b.gep(given.panel, [b.mul(k, given.panel_stride)]))
         for row, pair in enumerate(sums):
             at = b.gep(given.x, [b.add(b.mul(I64(row), given.x_stride), k)])
             value = _splat(b, b.load(at))
-            for total, half in zip(pair, halves, strict=False):
+            for total, half in zip(pair[totals], halves, strict=False):
                 b.store(_multiply_add(b, dtype, value, half, b.load(total)), total)
+
+    turns = [slice(0, 2)] if vectors == 2 else [slice(0, 1), slice(1, 2)]
+    with cgutils.for_range(b, b.udiv(given.depth, I64(len(turns)))) as loop:
+        for turn, totals in enumerate(turns):
+            add_step(b.add(b.mul(loop.index, I64(len(turns))), I64(turn)), totals)
         last_block = b.block
     _keep_rolled(last_block.terminator)
-    return [[b.load(total) for total in pair] for pair in sums]
+    if vectors == 2:
+        return [[b.load(total) for total in pair] for pair in sums]
+    with b.if_then(b.trunc(given.depth, ir.IntType(1))):
+        add_step(b.sub(given.depth, I64(1)), turns[0])
+    return [[b.fadd(b.load(even), b.load(odd))] for even, odd in sums]
 
 
 def _keep_rolled(back_edge: Any) -> None:

@@ -176,7 +176,7 @@ def attend(
                 continue
             for page in range(ceil_div(length, PANEL)):
                 at = block[page] * page_bytes
-                operands = (count, dim, q + top * dim, dim, keys + at, PANEL * size)
+                operands = (1, count, dim, q + top * dim, dim, keys + at, PANEL * size)
                 result = (scores + page * PANEL, stride, 0, 0, 0)
                 call_packed(product, *(operands + result + stream(values + at, PANEL * size)))
             for r in range(count):
@@ -191,7 +191,7 @@ def attend(
                     panel = values + block[page] * page_bytes + column * size
                     total = sums + top * padded + column
                     ahead = later_keys + later[min(page, last)] * page_bytes + column * PANEL * size
-                    weighing = (count, steps, weights, stride, panel, dim * size)
+                    weighing = (1, count, steps, weights, stride, panel, dim * size)
                     summing = (total, padded, total, padded, 0)
                     call_packed(product, *(weighing + summing + stream(ahead, PANEL * size)))
 
