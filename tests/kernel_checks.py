@@ -175,6 +175,7 @@ CHECKS = {
         for name, layer, turning, steps in [
             ("grouped", AttentionLayer(6, 2, 24, 0.2), 24, SHORT),
             ("not grouped or rotated", AttentionLayer(3, 3, 10, 0.3), 0, SHORT),
+            ("odd", AttentionLayer(2, 1, 7, 0.3), 0, SHORT),
             ("window and cap", AttentionLayer(4, 1, 16, 0.4, window=9, soft_cap=1.5), 8, SHORT),
             ("long", AttentionLayer(2, 1, 128, 0.09), 128, LONG),
             ("long with a window", AttentionLayer(2, 1, 16, 0.25, window=270), 16, LONG),

@@ -92,19 +92,20 @@ class CpuOperator(Operator):
         a, b = (self._from_panels(m.flatten(), m.shape[1]) for m in (a, b))
         return a, b
 
-    def _is_paired(self, depth: int) -> bool:
+    def is_paired(self, depth: int) -> bool:
+        """Whether a sum of `depth` terms is taken in pairs."""
         return self._has_pairs and depth % 2 == 0
 
     def _input(self, x: Tensor) -> Tensor:
         """x as the products read it."""
-        if x.dtype == PAIRS or not self._is_paired(x.shape[1]):
+        if x.dtype == PAIRS or not self.is_paired(x.shape[1]):
             return x
         pairs = output(len(x), x.shape[1] // 2).view(PAIRS)
-        products.narrow(len(x), x, x.shape[1], pairs)
+        products.to_pairs(len(x), x, x.shape[1], pairs)
         return pairs
 
     def _to_panels(self, matrix: Tensor, spare: int = 0) -> Tensor:
-        if self._is_paired(matrix.shape[1]):
+        if self.is_paired(matrix.shape[1]):
             matrix = matrix.flatten().view(PAIRS).view(len(matrix), -1)
         width, depth = matrix.shape
         whole = width - width % PANEL
@@ -117,7 +118,7 @@ class CpuOperator(Operator):
 
     def _from_panels(self, flat: Tensor, depth: int) -> Tensor:
         width, dtype = len(flat) // depth, flat.dtype
-        if self._is_paired(depth):
+        if self.is_paired(depth):
             flat, depth = flat.view(PAIRS), depth // 2
         whole = width - width % PANEL
         panels = flat[: whole * depth].view(whole // PANEL, depth, PANEL).mT.flatten(0, 1)

@@ -45,6 +45,7 @@ MACHINE_TYPES = {
     Bytes: types.CPointer(types.uint8),
 }
 I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+RUN = 16
 # Sums may be reordered, so that they vectorise. NaN and infinity keep their meaning.
 OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 # Numba's cache notices a change to a kernel's own file, but not to the files that it draws on.
@@ -112,9 +113,18 @@ def _call_packed(builder: Any, target: Any, *arguments: Any) -> Any:
 
 def _round_to_bfloat16(b: Any, value: Any) -> Any:
     """In 32-bit lanes, where Numba's own integers would take 64."""
-    bits = b.bitcast(value, I32)
-    is_odd = b.and_(b.lshr(bits, I32(16)), I32(1))
-    return b.trunc(b.lshr(b.add(b.add(bits, I32(0x7FFF)), is_odd), I32(16)), I16)
+    is_vector = isinstance(value.type, ir.VectorType)
+    words, halves = (ir.VectorType(t, value.type.count) if is_vector else t for t in (I32, I16))
+    bits = b.bitcast(value, words)
+    is_odd = b.and_(b.lshr(bits, words(16)), words(1))
+    return b.trunc(b.lshr(b.add(b.add(bits, words(0x7FFF)), is_odd), words(16)), halves)
+
+
+def _narrow_run(b: Any, source: Any, target: Any) -> Any:
+    values = b.load(b.bitcast(source, ir.VectorType(F32, RUN).as_pointer()), align=4)
+    rounded = _round_to_bfloat16(b, values)
+    b.store(rounded, b.bitcast(target, rounded.type.as_pointer()), align=2)
+    return I64(0)
 
 
 def emit_prefetch(b: Any, at: Any) -> Any:
@@ -164,6 +174,7 @@ from_bits: Callable[[Any], Float] = primitive(
 to_bits: Callable[[Float], int] = primitive(types.int32, lambda b, value: b.bitcast(value, I32))
 _as_halves = primitive(types.CPointer(types.int16), lambda b, p: b.bitcast(p, I16.as_pointer()))
 _bfloat16_bits = primitive(types.int16, _round_to_bfloat16)
+_narrowed_run = primitive(types.int64, _narrow_run)
 _fetch_line = primitive(types.int64, emit_prefetch)
 _float16_bits = primitive(types.int16, lambda b, x: b.bitcast(b.fptrunc(x, ir.HalfType()), I16))
 _larger = primitive(
@@ -200,6 +211,16 @@ def store_as(memory: Bytes, index: int, value: Float, size: int, is_brain: bool)
         _as_halves(memory)[index] = _bfloat16_bits(value)
     else:
         _as_halves(memory)[index] = _float16_bits(value)
+
+
+@inlined
+def narrow(source: Floats, target: Bytes, count: int) -> None:
+    """Round to bfloat16, in place if need be. LLVM's own loop is slow for short arrays."""
+    whole = count - count % RUN
+    for i in range(0, whole, RUN):
+        _narrowed_run(source + i, target + 2 * i)
+    for i in range(whole, count):
+        store_as(target, i, source[i], 2, True)
 
 
 @inlined

@@ -14,9 +14,9 @@ from dora_adapters.cpu.primitives import (
     ceil_div,
     from_bits,
     inlined,
+    narrow,
     prefetch,
     stack_floats,
-    store_as,
 )
 from dora_adapters.cpu.tape import Kernel
 from dora_adapters.cpu.tile import PANEL, ROWS, stream
@@ -69,11 +69,12 @@ def _tiles(
 
 
 @Kernel
-def narrow(task: int, rows: int, x: Floats, width: int, out: Bytes) -> int:
+def to_pairs(task: int, rows: int, x: Floats, width: int, out: Bytes) -> int:
     """Round x to bfloat16."""
     first = task * NARROW_ROWS
-    for i in range(min(NARROW_ROWS, rows - first) * width):
-        store_as(out + 2 * first * width, i, x[first * width + i], 2, True)
+    narrow(
+        x + first * width, out + 2 * first * width, max(0, min(NARROW_ROWS, rows - first)) * width
+    )
     return ceil_div(rows, NARROW_ROWS)
 
 
@@ -201,8 +202,7 @@ def adapt(
         (2 if paired and rank % 2 == 0 else 1),
     )
     depth, padded = in_features // in_a, ceil_div(rank, PANEL) * PANEL
-    low, scaled = stack_floats(ROWS * padded), stack_floats(ROWS * padded)
-    edge = stack_floats(ROWS * PANEL)
+    low, edge = stack_floats(ROWS * padded), stack_floats(ROWS * PANEL)
     for row in range(top, bottom, ROWS):
         count, out = min(ROWS, bottom - row), y + row * y_stride + left
         for column in range(0, rank, PANEL):
@@ -210,11 +210,12 @@ def adapt(
             operands = (1, count, depth, x + row * depth, depth, panel, stride)
             result = (low + column, padded, 0, 0, 0) + stream(panel + PREFETCH_BYTES, stride)
             call_packed(paired if in_a == 2 else plain, *(operands + result))
-        for r in range(count):
-            for c in range(r * padded, r * padded + rank):
-                store_as(as_bytes(scaled), c, scale * low[c], 4 // in_b, True)
+        for c in range(count * padded):
+            low[c] *= scale
+        if in_b == 2:
+            narrow(low, as_bytes(low), count * padded)
         _add_to_rows(out, y_stride, count, old_bias, width, -1)
-        expanding, element = (count, rank // in_b, scaled, padded // in_b, b), size * in_b
+        expanding, element = (count, rank // in_b, low, padded // in_b, b), size * in_b
         target, ahead = (
             (out, y_stride, out, y_stride, gain),
             stream(b + PREFETCH_BYTES, PANEL * element),

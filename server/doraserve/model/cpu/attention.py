@@ -1,7 +1,8 @@
 """Rotary with the KV write, and paged attention. `Kernels` has their definitions.
 
 A page holds PANEL positions. Its keys are stored transposed, [head_dim, PANEL], which makes them
-one panel for the tile product; its values are [PANEL, head_dim].
+one panel for the tile product; its values are [PANEL, head_dim]. For a product of pairs, each two
+neighbouring rows of both are interleaved, and `per`, the values in each element, is 2.
 """
 
 from functools import cache
@@ -17,12 +18,15 @@ from dora_adapters.cpu.primitives import (
     Float,
     Floats,
     Words,
+    as_bytes,
+    as_floats,
     call_packed,
     ceil_div,
     exp,
     from_bits,
     inlined,
     largest,
+    narrow,
     stack_floats,
     store_as,
 )
@@ -40,7 +44,7 @@ TWO = np.float32(2)
 
 
 @cache
-def rotate_and_store(dtype: torch.dtype) -> Kernel:
+def rotate_and_store(dtype: torch.dtype, per: int) -> Kernel:
     size, is_brain = dtype.itemsize, dtype == torch.bfloat16
 
     def kernel(
@@ -57,7 +61,7 @@ def rotate_and_store(dtype: torch.dtype) -> Kernel:
         keys: Bytes,
         values: Bytes,
     ) -> int:
-        half = turning // 2
+        half, pairs = turning // 2, stack_floats(dim)
         for row in task_rows(task, rows):
             q = qkv + row * (heads + 2 * kv_heads) * dim
             c, s = cos + row * turning, sin + row * turning
@@ -70,13 +74,23 @@ def rotate_and_store(dtype: torch.dtype) -> Kernel:
             for head in range(kv_heads):
                 k, v = q + (heads + head) * dim, q + (heads + kv_heads + head) * dim
                 start = (page * kv_heads + head) * PANEL * dim
+                first_value = start + offset // per * per * dim + offset % per
                 for i in range(dim):
-                    store_as(keys, start + i * PANEL + offset, k[i], size, is_brain)
-                for i in range(dim):
-                    store_as(values, start + offset * dim + i, v[i], size, is_brain)
+                    store_as(values, first_value + i * per, v[i], size, is_brain)
+                if per == 1:
+                    for i in range(dim):
+                        store_as(keys, start + i * PANEL + offset, k[i], size, is_brain)
+                    continue
+                narrow(k, as_bytes(pairs), dim)
+                for i in range(dim // 2):
+                    as_floats(keys)[start // 2 + i * PANEL + offset] = pairs[i]
+                # Half a pair is read whole, and its unwritten half may hold a NaN.
+                if offset % 2 == 0 and (row + 1 == rows or slots[row + 1] != slots[row] + 1):
+                    for i in range(dim):
+                        store_as(values, first_value + 2 * i + 1, ZERO, size, is_brain)
         return ceil_div(rows, TASK_ROWS)
 
-    return Kernel(kernel, str(dtype))
+    return Kernel(kernel, f"{dtype}_{per}")
 
 
 @inlined
@@ -126,6 +140,7 @@ def attend(
     rows: int,
     product: int,
     size: int,
+    per: int,
     qkv: Floats,
     out: Floats,
     heads: int,
@@ -154,11 +169,14 @@ def attend(
 
     q, sums = stack_floats(queries * dim), stack_floats(queries * padded)
     state, scores = stack_floats(queries * 2), stack_floats(ROWS * stride)
+    depth, line = dim // per, PANEL * size * per
     for query in range(queries):
         row, head = first_row + query // group, kv_head * group + query % group
         source = qkv + (row * (heads + 2 * kv_heads) + head) * dim
         for i in range(dim):
             q[query * dim + i] = source[i] * from_bits(scale)
+        if per == 2:
+            narrow(q + query * dim, as_bytes(q + query * dim), dim)
         for i in range(padded):
             sums[query * padded + i] = ZERO
         state[2 * query], state[2 * query + 1] = LOWEST, ZERO
@@ -176,24 +194,40 @@ def attend(
                 continue
             for page in range(ceil_div(length, PANEL)):
                 at = block[page] * page_bytes
-                operands = (1, count, dim, q + top * dim, dim, keys + at, PANEL * size)
+                operands = (1, count, depth, q + top * dim, dim, keys + at, line)
                 result = (scores + page * PANEL, stride, 0, 0, 0)
-                call_packed(product, *(operands + result + stream(values + at, PANEL * size)))
+                call_packed(product, *(operands + result + stream(values + at, line)))
             for r in range(count):
                 query = top + r
                 after = position + query // group + 1 - start
                 low, high = min(max(after - reach, 0), length), min(max(after, 0), length)
                 own = (state + 2 * query, sums + query * padded, dim)
-                _to_weights(scores + r * stride, length, low, high, from_bits(soft_cap), *own)
+                _to_weights(
+                    scores + r * stride, length + length % per, low, high, from_bits(soft_cap), *own
+                )
+                if per == 2:
+                    narrow(
+                        scores + r * stride,
+                        as_bytes(scores + r * stride),
+                        ceil_div(length, PANEL) * PANEL,
+                    )
             for page in range(ceil_div(length, PANEL)):
-                weights, steps = scores + page * PANEL, min(PANEL, length - page * PANEL)
+                steps = ceil_div(min(PANEL, length - page * PANEL), per)
                 for column in range(0, dim, PANEL):
-                    panel = values + block[page] * page_bytes + column * size
+                    panel = values + block[page] * page_bytes + column * size * per
                     total = sums + top * padded + column
                     ahead = later_keys + later[min(page, last)] * page_bytes + column * PANEL * size
-                    weighing = (1, count, steps, weights, stride, panel, dim * size)
+                    weighing = (
+                        1,
+                        count,
+                        steps,
+                        scores + page * PANEL // per,
+                        stride,
+                        panel,
+                        dim * size * per,
+                    )
                     summing = (total, padded, total, padded, 0)
-                    call_packed(product, *(weighing + summing + stream(ahead, PANEL * size)))
+                    call_packed(product, *(weighing + summing + stream(ahead, line)))
 
     for query in range(queries):
         row, head = first_row + query // group, kv_head * group + query % group

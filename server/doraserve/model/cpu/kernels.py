@@ -9,7 +9,7 @@ from torch import Tensor
 from dora_adapters.cpu.arena import huge_bytes
 from dora_adapters.cpu.operator import CpuOperator
 from dora_adapters.cpu.tape import Tape, output
-from dora_adapters.cpu.tile import PANEL, tile_product
+from dora_adapters.cpu.tile import PAIRS, PANEL, tile_product
 from dora_adapters.packed import OVERREAD
 from doraserve.model.batch import Batch
 from doraserve.model.cpu import attention, pointwise, sampling
@@ -22,7 +22,9 @@ class CpuKernels(Kernels):
     page_size = PANEL
 
     def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__(CpuOperator(dtype))
+        operator = CpuOperator(dtype)
+        super().__init__(operator)
+        self._is_paired = operator.is_paired
 
     def query_rows(self, group: int) -> int:
         return max(1, attention.TILE_QUERIES // group)
@@ -78,7 +80,7 @@ class CpuKernels(Kernels):
         self, qkv: Tensor, rotary: tuple[Tensor, Tensor] | None, layer: AttentionLayer, batch: Batch
     ) -> None:
         cos, sin = rotary or (None, None)
-        attention.rotate_and_store(self.dtype)(
+        attention.rotate_and_store(self.dtype, 1 + self._is_paired(layer.head_dim))(
             len(qkv),
             *(qkv, layer.heads, layer.kv_heads, layer.head_dim),
             *(cos, sin, 0 if cos is None else cos.shape[1]),
@@ -87,9 +89,14 @@ class CpuKernels(Kernels):
 
     def attention(self, qkv: Tensor, layer: AttentionLayer, batch: Batch) -> Tensor:
         out = output(len(qkv), layer.heads * layer.head_dim)
+        is_paired = self._is_paired(layer.head_dim)
         attention.attend(
             len(qkv),
-            *(tile_product(self.dtype).address, self.dtype.itemsize),
+            *(
+                tile_product(PAIRS if is_paired else self.dtype).address,
+                self.dtype.itemsize,
+                1 + is_paired,
+            ),
             *(qkv, out, layer.heads, layer.kv_heads, layer.head_dim),
             *(batch.query_tiles, batch.pages, layer.keys, layer.values),
             *(layer.scale, layer.window, layer.soft_cap),
