@@ -4,12 +4,13 @@
 
 A peer speaks OpenAI's completions API. It serves the base under the model's name, and the LoRA
 adapters that `--write-peer-adapters DIR` writes under their folders' names. The peer named
-llama.cpp is asked for an adapter by its number instead.
+llama.cpp is asked for an adapter by its number instead. A `--base-peer` has no adapters.
 """
 
 import argparse
 import tempfile
 from collections import defaultdict
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -40,6 +41,7 @@ def arguments():
     parser.add_argument("--ranks", type=int, nargs="+", default=[16], help="taken in turn")
     parser.add_argument("--rounds", type=int, default=5, help="at most; the median is reported")
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL")
+    parser.add_argument("--base-peer", action="append", default=[], metavar="NAME=URL")
     parser.add_argument("--write-peer-adapters", type=Path, metavar="DIR")
     parser.add_argument("--chart", type=Path, metavar="FILE")
     return parser.parse_args()
@@ -87,8 +89,9 @@ def main():
         flags += ["--kv-cache-memory", "2GiB"] * (given.device == "cpu")  # As the peers are given.
         flags += ["--merge", "merged"] * ("1,merged" in given.workloads)
         with Server(given.model, Path(scratch), *flags) as server:
-            urls = {"doraserve": server.url} | dict(text.split("=", 1) for text in given.peer)
-            results = {name: over_http(urls, WORKLOADS[name], given) for name in given.workloads}
+            results = {
+                name: over_http(server.url, WORKLOADS[name], given) for name in given.workloads
+            }
 
         @cache
         def static_rate(dtype, batch, length, adapted):
@@ -113,9 +116,13 @@ def main():
     return report(results, given)
 
 
-def over_http(urls, workload, given):
-    systems = ["doraserve"] if "merged" in workload.adapters else urls
-    runs = {system: partial(measure, system, urls[system], workload, given) for system in systems}
+def over_http(url, workload, given):
+    peers = {None: given.peer + given.base_peer, "merged": []}.get(workload.adapters[0], given.peer)
+    urls = {"doraserve": url} | dict(text.split("=", 1) for text in peers)
+    runs = {system: partial(measure, system, own, workload, given) for system, own in urls.items()}
+    if "merged" in workload.adapters:  # Its peer is our own base.
+        plain = replace(workload, adapters=[None] * len(workload.adapters))
+        runs["doraserve, base"] = partial(measure, "doraserve", url, plain, given)
     return interleaved(runs, given.rounds, seconds=15)
 
 

@@ -27,6 +27,7 @@ from dora_adapters.cpu.primitives import (
     inlined,
     largest,
     narrow,
+    prefetch,
     stack_floats,
     store_as,
 )
@@ -184,6 +185,7 @@ def attend(
     for start in range(max(0, position + 1 - reach) // BLOCK * BLOCK, end, BLOCK):
         block = pages + start // PANEL
         # Scoring fetches this block's values, and weighing the keys of the next block or task.
+        # Each is asked for twice, as the processor drops prefetches that come this fast.
         later_keys, later, last = keys, block + BLOCK // PANEL, (end - 1 - start - BLOCK) // PANEL
         if last < 0:
             later_keys, later, last = next_keys, all_pages + next_tile[3], next_tile[2] // PANEL
@@ -194,6 +196,7 @@ def attend(
                 continue
             for page in range(ceil_div(length, PANEL)):
                 at = block[page] * page_bytes
+                prefetch(values + at, 0 if top else head_bytes)
                 operands = (1, count, depth, q + top * dim, dim, keys + at, line)
                 result = (scores + page * PANEL, stride, 0, 0, 0)
                 call_packed(product, *(operands + result + stream(values + at, line)))
@@ -213,10 +216,12 @@ def attend(
                     )
             for page in range(ceil_div(length, PANEL)):
                 steps = ceil_div(min(PANEL, length - page * PANEL), per)
+                coming = later_keys + later[min(page, last)] * page_bytes
+                prefetch(coming, 0 if top else head_bytes)
                 for column in range(0, dim, PANEL):
                     panel = values + block[page] * page_bytes + column * size * per
                     total = sums + top * padded + column
-                    ahead = later_keys + later[min(page, last)] * page_bytes + column * PANEL * size
+                    ahead = coming + column * PANEL * size
                     weighing = (
                         1,
                         count,
