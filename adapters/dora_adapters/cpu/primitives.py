@@ -45,7 +45,8 @@ MACHINE_TYPES = {
     Bytes: types.CPointer(types.uint8),
 }
 I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-RUN = 16
+CACHE_LINE = 64
+RUN = 16  # The floats that `narrow` rounds at once.
 # Sums may be reordered, so that they vectorise. NaN and infinity keep their meaning.
 OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 # Numba's cache notices a change to a kernel's own file, but not to the files that it draws on.
@@ -225,7 +226,7 @@ def narrow(source: Floats, target: Bytes, count: int) -> None:
 
 @inlined
 def prefetch(memory: Bytes, size: int) -> None:
-    for offset in range(0, size, 64):
+    for offset in range(0, size, CACHE_LINE):
         _fetch_line(memory + offset)
 
 

@@ -1,6 +1,7 @@
 """The operator's kernels, which share out whole matrices as tiles. `Operator` defines them."""
 
 from dora_adapters.cpu.primitives import (
+    CACHE_LINE,
     ONE,
     ZERO,
     Bytes,
@@ -29,7 +30,7 @@ BLOCK_ROWS, DEPTH_BLOCK, TASK_BYTES = 11 * ROWS, 1024, 32 * 1024
 NARROW_ROWS = 8
 PREFETCH_BYTES = 4096
 
-# The arguments of the tile product, in three groups.
+# The tile product's `Arguments`: from `rows` to `panel`, from `out` to `gain`, and the rest.
 Operands = tuple[int, int, Floats, int, Bytes]
 Target = tuple[Floats, int, Floats, int, Floats]
 Ahead = tuple[Bytes, int, Bytes, int]
@@ -72,9 +73,8 @@ def _tiles(
 def to_pairs(task: int, rows: int, x: Floats, width: int, out: Bytes) -> int:
     """Round x to bfloat16."""
     first = task * NARROW_ROWS
-    narrow(
-        x + first * width, out + 2 * first * width, max(0, min(NARROW_ROWS, rows - first)) * width
-    )
+    count = max(0, min(NARROW_ROWS, rows - first))
+    narrow(x + first * width, out + 2 * first * width, count * width)
     return ceil_div(rows, NARROW_ROWS)
 
 
@@ -124,11 +124,8 @@ def multiply(
     block, first = task // spans, task % spans * span
     top = rows * block // blocks
     height = rows * (block + 1) // blocks - top
-    groups, panels, edge = (
-        ceil_div(height, ROWS),
-        ceil_div(width, PANEL),
-        stack_floats(ROWS * PANEL),
-    )
+    groups, panels = ceil_div(height, ROWS), ceil_div(width, PANEL)
+    edge = stack_floats(ROWS * PANEL)
     adapters = (blocks * panels * groups, tiles, first_site, sites, bounds, adapter_size)
     for column in range(first, min(first + span, width), PANEL):
         columns = min(PANEL, width - column)
@@ -139,15 +136,13 @@ def multiply(
             for group in range(groups):
                 row = top + height * group // groups
                 count = top + height * (group + 1) // groups - row
-                turn = (block * panels + column // PANEL) * groups + group
                 if groups == 1:
                     ahead = stream(panel + PREFETCH_BYTES, stride)
                 else:  # Each group of rows fetches its share of the next weights.
+                    following = panel + steps * (stride + group * share)
+                    turn = (block * panels + column // PANEL) * groups + group
                     adapter, wanted = _adapter_share(turn, *adapters)
-                    following, pace = (
-                        panel + steps * (stride + group * share),
-                        min(64, ceil_div(wanted, depth)),
-                    )
+                    pace = min(CACHE_LINE, ceil_div(wanted, depth))
                     ahead = (following, share, adapter + k * pace if wanted else following, pace)
                 out = y + row * width + column
                 addend, addend_stride = (out, width) if k else (_from(bias, column), 0)
@@ -197,10 +192,8 @@ def adapt(
     prefetch(as_bytes(gain), 4 * width if entry[4] else 0)
     new_bias = as_floats(adapter + entry[5]) if entry[5] else old_bias
     # How many values make an element of A, and of B.
-    in_a, in_b = (
-        (2 if paired and in_features % 2 == 0 else 1),
-        (2 if paired and rank % 2 == 0 else 1),
-    )
+    in_a = 2 if paired and in_features % 2 == 0 else 1
+    in_b = 2 if paired and rank % 2 == 0 else 1
     depth, padded = in_features // in_a, ceil_div(rank, PANEL) * PANEL
     low, edge = stack_floats(ROWS * padded), stack_floats(ROWS * PANEL)
     for row in range(top, bottom, ROWS):
@@ -216,10 +209,8 @@ def adapt(
             narrow(low, as_bytes(low), count * padded)
         _add_to_rows(out, y_stride, count, old_bias, width, -1)
         expanding, element = (count, rank // in_b, low, padded // in_b, b), size * in_b
-        target, ahead = (
-            (out, y_stride, out, y_stride, gain),
-            stream(b + PREFETCH_BYTES, PANEL * element),
-        )
+        target = (out, y_stride, out, y_stride, gain)
+        ahead = stream(b + PREFETCH_BYTES, PANEL * element)
         _tiles(paired if in_b == 2 else plain, element, expanding, width, target, ahead, edge)
         _add_to_rows(out, y_stride, count, new_bias, width, 1)
     return tasks

@@ -109,9 +109,8 @@ def _emit_product(dtype: torch.dtype, b: Any, words: Any) -> Any:
     # A's panel is often one vector wide. Half of the work is then left out.
     widths = (1, 2) if dtype.itemsize == 4 else (2,)
     is_narrow = b.icmp_signed("<=", given.panel_stride, I64(4 * LANES))
-    switch = b.switch(
-        b.add(given.rows, b.select(is_narrow, I64(ROWS * widths[0]), I64(ROWS * 2))), done
-    )
+    shape = b.add(given.rows, b.select(is_narrow, I64(ROWS * widths[0]), I64(ROWS * 2)))
+    switch = b.switch(shape, done)
     for vectors, count in itertools.product(widths, range(1, ROWS + 1)):
         block = b.append_basic_block(f"rows{count}by{vectors}")
         switch.add_case(I64(count + ROWS * vectors), block)
@@ -141,8 +140,7 @@ def _at_panel(b: Any, given: Arguments, index: Any) -> Arguments:
 
 
 def _emit_sums(b: Any, dtype: torch.dtype, rows: int, vectors: int, given: Arguments) -> list[Any]:
-    """Each row has two sums. If the panel is one vector wide, they take its steps in turn, since
-    a lone sum would wait for each of its own additions."""
+    """Each row has two sums, as one would wait for itself. On a narrow panel they take turns."""
     sums = [[cgutils.alloca_once_value(b, VECTOR(None)) for _ in range(2)] for _ in range(rows)]
     streams = (given.ahead, given.ahead_stride), (given.aside, given.aside_stride)
 
