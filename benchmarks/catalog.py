@@ -61,11 +61,19 @@ def eviction(scratch, names):
         )
 
 
+def first_use(server, name):
+    """How much longer a request takes if its adapter has to be loaded from the folder."""
+    body = {"adapter": name, "prompt": [1], "max_tokens": 1}
+    first, second = (server.client.post("/generate", json=body).raise_for_status() for _ in "12")
+    return (first.elapsed - second.elapsed).total_seconds()
+
+
 def loading(scratch, names):
     root, unused = scratch / "adapters", iter(names[1:])
     with serve(scratch, "--adapter-dir", root, "--kv-cache-memory", "1GiB") as server:
         loads = [server.load(f"new{n}", root / next(unused)).raise_for_status() for n in range(6)]
-        ours = statistics.median(response.elapsed.total_seconds() for response in loads)
+        stored = statistics.median(response.elapsed.total_seconds() for response in loads)
+        ours = statistics.median(first_use(server, next(unused)) for _ in range(6))
         done = count()
 
         async def keep_loading(session):
@@ -87,7 +95,8 @@ def loading(scratch, names):
         model.load_adapter(root / name, name)
         theirs.append(time.perf_counter() - started)
     peft = statistics.median(theirs)
-    print(f"a load, stored: {ours:.3f} s; PEFT's load_adapter: {peft:.3f} s ({ours / peft:.2f})")
+    print(f"a load: {ours:.3f} s; PEFT's load_adapter: {peft:.3f} s ({ours / peft:.2f})")
+    print(f"a load that is also stored durably: {stored:.3f} s ({stored / peft:.2f})")
 
 
 def main():

@@ -6,6 +6,7 @@ and the hybrid with PEFT.
 
 import argparse
 import gc
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -20,7 +21,7 @@ from doraserve.engine import BlockingEngine, Options, Request
 from doraserve.model import host
 from tests.models import LLAMA3_ROPE, tiny_tokenizer
 
-CLIENTS, RANK, PROMPT, OUTPUT = 8, 16, 8, 16
+CLIENTS, RANK, PROMPT, OUTPUT, ROUNDS = 8, 16, 8, 16, 5
 HYBRID = "qwen3_5_text"
 TARGETS = ("proj", "c_attn", "c_fc", "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b")
 DENSE_TARGET, HYBRID_TARGET = 0.8, 2.0
@@ -78,9 +79,12 @@ def served_rate(model, dtype, scratch, names):
     options = Options(str(scratch / "base"), max_running=CLIENTS, **folders, **settings)
     with BlockingEngine(options, lambda *_: model) as engine:
         engine.generate(requests(1, 1), progress=False)  # Loads the adapters.
-        batch, started = requests(PROMPT, OUTPUT), time.perf_counter()
-        done = engine.generate(batch, progress=False)
-        return sum(len(each.tokens) for each in done) / (time.perf_counter() - started)
+        rates = []
+        for _ in range(ROUNDS):
+            batch, started = requests(PROMPT, OUTPUT), time.perf_counter()
+            done = engine.generate(batch, progress=False)
+            rates.append(sum(len(each.tokens) for each in done) / (time.perf_counter() - started))
+        return statistics.median(rates)
 
 
 def measure(family, config, dtype):

@@ -22,9 +22,9 @@ SCHEMA = {"type": "array", "items": PERSON | {"required": ["name", "age"]}, "min
 
 async def scrape(session):
     while True:
+        await asyncio.sleep(0.05)
         async with session.get("/metrics", raise_for_status=True) as response:
             await response.read()
-        await asyncio.sleep(0.05)
 
 
 def main(rounds=5):

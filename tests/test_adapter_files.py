@@ -9,6 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from dora_adapters import parsing
+from dora_adapters.errors import AdapterError
+from dora_adapters.files import read_folder
 from doraserve.engine import BlockingEngine, Options, Request
 from doraserve.errors import InvalidAdapterError, InvalidRequestError, OverLimitError
 from tests import models, oracle
@@ -422,3 +425,12 @@ def test_limits_are_checked_before_anything_is_read(served, tmp_path):
         sparse.truncate(2**40)
     with pytest.raises(OverLimitError, match="8192 MiB"):
         engine.load("large", tmp_path)
+
+
+def test_a_large_file_is_read_as_a_small_one_is(adapter_dir, monkeypatch):
+    files = read_folder(adapter_dir / "dora")
+    expected = parsing.read_tensors(files)
+    monkeypatch.setattr(parsing, "BRIEF_COPY_BYTES", 0)
+    torch.testing.assert_close(parsing.read_tensors(files), expected, atol=0, rtol=0)
+    with pytest.raises(AdapterError, match="truncated"):
+        parsing.read_tensors({name: content[:-1] for name, content in files.items()})

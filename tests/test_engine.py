@@ -7,6 +7,8 @@ import threading
 
 import pytest
 
+from doraserve.api import replies
+from doraserve.api.generate import GenerateFormat, GenerateRequest
 from doraserve.engine import Engine, Options, Request, templates
 from doraserve.engine.loop import StepLoop
 from doraserve.errors import (
@@ -86,6 +88,27 @@ def test_a_dead_or_stuck_engine_answers_every_open_request(fate, base, start, mo
     release.set()
     assert [type(result) for result in results] == [UnavailableError] * 3
     assert fate in engine.engine.failure
+
+
+def test_a_reader_that_stalls_is_dropped(base, tmp_path, monkeypatch):
+    monkeypatch.setattr(replies, "STALL_SECONDS", 0.05)
+    sent = []
+
+    async def send(message):
+        sent.append(message["type"])
+        if "body" in message:
+            await asyncio.Event().wait()
+
+    async def main():
+        options = Options(str(base), device="cpu", store_dir=tmp_path)
+        async with await Engine.start(options) as engine, asyncio.timeout(60):
+            request, form = Request("x", ignore_eos=True), GenerateFormat(GenerateRequest())
+            reply = replies.Reply(engine, [request], form, stream=True)
+            await reply({"state": {}}, asyncio.Event().wait, send)
+            assert not engine.open_requests
+
+    asyncio.run(main())
+    assert sent == ["http.response.start", "http.response.body"]
 
 
 def test_a_flood_fills_the_queue_but_leaves_others_a_way_in(base, adapter_dir, start):

@@ -12,6 +12,8 @@ from torch import Tensor
 from dora_adapters.errors import AdapterError
 from dora_adapters.files import WEIGHTS, Files
 
+BRIEF_COPY_BYTES = 32 * 2**20
+
 
 def read_json(files: Files, name: str) -> dict[str, Any]:
     content = _content(files, name)
@@ -57,7 +59,9 @@ def read_tensors(files: Files) -> dict[str, Tensor]:
 
 
 def _safetensors(content: bytes) -> dict[str, Tensor]:
-    """Through a private file: `load` would copy all tensors under the GIL, and stall the steps."""
+    """`load` is quickest, but holds the GIL while it copies, so a large file would stall steps."""
+    if len(content) <= BRIEF_COPY_BYTES:
+        return safetensors.torch.load(content)
     with os.fdopen(os.memfd_create("adapter"), "wb") as file:
         file.write(content)
         file.flush()

@@ -1,13 +1,15 @@
 """The one path from HTTP to the engine: submit, then reply whole or as server-sent events."""
 
 import asyncio
+import math
+import time
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any
 
 import pydantic_core
 from fastapi import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from doraserve.api.errors import error_body
 from doraserve.engine import Completion, Engine, Request
@@ -49,13 +51,18 @@ class Reply(Response):
     ) -> None:
         super().__init__()
         self._engine, self._requests, self._form, self._stream = engine, requests, form, stream
+        self._stalls_at = math.inf  # When the send that is under way will have taken too long.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         generations: list[Generation] = []
         work = asyncio.create_task(self._work(generations, scope, receive, send))
         leaving = asyncio.create_task(_disconnect(receive))
         try:
-            await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+            # A reader that stalls is dropped. Looking now and then spares each token a timer.
+            while not (work.done() or leaving.done() or time.monotonic() > self._stalls_at):
+                await asyncio.wait(
+                    [work, leaving], timeout=STALL_SECONDS / 4, return_when=asyncio.FIRST_COMPLETED
+                )
         finally:
             leaving.cancel()
             work.cancel()
@@ -76,9 +83,7 @@ class Reply(Response):
             body = _json(self._form.whole(completions))
             return await Response(body, media_type="application/json")(scope, receive, send)
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
-        with suppress(TimeoutError):  # The reader has stalled: drop the connection.
-            await self._send_events(generations, send)
-        return None
+        return await self._send_events(generations, send)
 
     async def _send_events(self, generations: Sequence[Generation], send: Send) -> None:
         form = self._form
@@ -86,13 +91,16 @@ class Reply(Response):
             async with aclosing(_interleaved(generations)) as pieces:
                 async for index, piece in pieces:
                     if events := form.events(index, piece):
-                        async with asyncio.timeout(STALL_SECONDS):
-                            await send(_body(_events(events), more=True))
+                        await self._send(send, _events(events), more=True)
             ending = _events(form.last_events())
         except DoraserveError as error:
             ending = _events([error_body(error)])
-        async with asyncio.timeout(STALL_SECONDS):
-            await send(_body(ending + form.end_of_stream, more=False))
+        await self._send(send, ending + form.end_of_stream, more=False)
+
+    async def _send(self, send: Send, content: bytes, more: bool) -> None:
+        self._stalls_at = time.monotonic() + STALL_SECONDS
+        await send({"type": "http.response.body", "body": content, "more_body": more})
+        self._stalls_at = math.inf
 
 
 async def _interleaved(
@@ -129,7 +137,3 @@ def _json(value: Any) -> bytes:
 
 def _events(values: Sequence[Any]) -> bytes:
     return b"".join(b"data: " + _json(value) + b"\n\n" for value in values)
-
-
-def _body(content: bytes, more: bool) -> Message:
-    return {"type": "http.response.body", "body": content, "more_body": more}

@@ -89,7 +89,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # By default OpenMP spins for milliseconds, even if the thread that it waits for needs its core.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "6000")
 
     import uvloop
     from transformers.utils import logging as transformers_logging
