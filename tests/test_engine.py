@@ -6,8 +6,9 @@ import sys
 import threading
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
-from doraserve.api import replies
+from doraserve.api import metrics, replies
 from doraserve.api.generate import GenerateFormat, GenerateRequest
 from doraserve.engine import Engine, Options, Request, templates
 from doraserve.engine.loop import StepLoop
@@ -109,6 +110,22 @@ def test_a_reader_that_stalls_is_dropped(base, tmp_path, monkeypatch):
 
     asyncio.run(main())
     assert sent == ["http.response.start", "http.response.body"]
+
+
+def test_adapters_past_the_limits_share_a_label(base, adapter_dir, start, monkeypatch):
+    monkeypatch.setattr(metrics, "LABELLED_ADAPTERS", 2)
+    monkeypatch.setattr(metrics, "TIMED_ADAPTERS", 1)
+    engine, kept = start(base, adapter_dir=adapter_dir), metrics.Metrics()
+    kept.attach(engine.engine)
+    first, second, third = sorted(path.name for path in adapter_dir.iterdir())[:3]
+    for name in (None, first, second, third):
+        engine.generate([Request("x", adapter=name, max_tokens=1)], False)
+    labels = {
+        family.name: {sample.labels.get("adapter") for sample in family.samples}
+        for family in text_string_to_metric_families(kept.render().decode())
+    }
+    assert labels["doraserve_requests"] == {"(base)", first, second, "(other)"}
+    assert labels["doraserve_queue_seconds"] == {"(base)", first, "(other)"}
 
 
 def test_a_flood_fills_the_queue_but_leaves_others_a_way_in(base, adapter_dir, start):

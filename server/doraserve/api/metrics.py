@@ -19,7 +19,8 @@ from doraserve.engine.generation import Generation
 
 # Neither is a valid name for an adapter.
 BASE, OTHER = "(base)", "(other)"
-LABELLED_ADAPTERS = 100
+# Histograms take ten times the lines of counters, so fewer adapters have their own.
+LABELLED_ADAPTERS, TIMED_ADAPTERS = 100, 32
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 GAP_SECONDS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 5)
 # Gateways scrape every 50 ms, for the gauges alone. Under load, the series of each adapter are
@@ -33,6 +34,7 @@ class Metrics:
         self._gauges, self._series = CollectorRegistry(), CollectorRegistry()
         self._engine: Engine | None = None
         self._labelled: set[str] = set()
+        self._timed: set[str] = set()
         self._rendered, self._rendered_at, self._cost, self._is_stale = b"", 0.0, 0.0, True
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -74,11 +76,13 @@ class Metrics:
         return generate_latest(self._gauges) + self._rendered
 
     def _observe(self, generation: Generation) -> None:
-        label, usage, timing = self._label(generation.adapter), generation.usage, generation.timing
+        usage, timing = generation.usage, generation.timing
+        label = _label(generation.adapter, self._labelled, LABELLED_ADAPTERS)
         self._requests.labels(label, generation.outcome).inc()
         self._prompt.labels(label).inc(usage.prompt_tokens)
         self._cached.labels(label).inc(usage.cached_tokens)
         self._generated.labels(label).inc(usage.completion_tokens)
+        label = _label(generation.adapter, self._timed, TIMED_ADAPTERS)
         for histogram, moment in ((self._queue, timing.started), (self._first, timing.first_token)):
             if moment is not None:
                 histogram.labels(label).observe(moment - timing.arrived)
@@ -87,10 +91,11 @@ class Metrics:
             observe(gap)
         self._is_stale = True
 
-    def _label(self, adapter: str | None) -> str:
-        if adapter is not None and len(self._labelled) < LABELLED_ADAPTERS:
-            self._labelled.add(adapter)
-        return BASE if adapter is None else adapter if adapter in self._labelled else OTHER
+
+def _label(adapter: str | None, labelled: set[str], limit: int) -> str:
+    if adapter is not None and len(labelled) < limit:
+        labelled.add(adapter)
+    return BASE if adapter is None else adapter if adapter in labelled else OTHER
 
 
 class _Gateway(Collector):
