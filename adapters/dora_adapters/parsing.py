@@ -1,8 +1,10 @@
 """From the bytes of an adapter's files to JSON, text and tensors. No error quotes a file."""
 
+import ctypes
 import io
 import json
 import os
+import sys
 from typing import Any
 
 import safetensors.torch
@@ -13,6 +15,7 @@ from dora_adapters.errors import AdapterError
 from dora_adapters.files import WEIGHTS, Files
 
 BRIEF_COPY_BYTES = 32 * 2**20
+MFD_CLOEXEC = 1
 
 
 def read_json(files: Files, name: str) -> dict[str, Any]:
@@ -60,9 +63,10 @@ def read_tensors(files: Files) -> dict[str, Tensor]:
 
 def _safetensors(content: bytes) -> dict[str, Tensor]:
     """`load` is quickest, but holds the GIL while it copies, so a large file would stall steps."""
-    if len(content) <= BRIEF_COPY_BYTES:
+    if len(content) <= BRIEF_COPY_BYTES or sys.platform != "linux":
         return safetensors.torch.load(content)
-    with os.fdopen(os.memfd_create("adapter"), "wb") as file:
+    # From the C library, because conda's Python has no os.memfd_create.
+    with os.fdopen(ctypes.CDLL(None).memfd_create(b"adapter", MFD_CLOEXEC), "wb") as file:
         file.write(content)
         file.flush()
         return safetensors.torch.load_file(f"/proc/self/fd/{file.fileno()}")
