@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from array import array
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -105,6 +106,7 @@ def test_steps_have_no_device_mismatch_and_no_host_sync(family, base_of, monkeyp
             Job(tokens=[1, 2], max_tokens=9, variant=variant, sampling=how, pages=array("q", [0]))
             for variant, how in [(model.base, Sampling()), (adapted, warmup.COSTLIEST)]
         ]
+        jobs[1].constraint = SimpleNamespace(allowed=lambda _: b"\x0f")
         runner.launch(warmup.largest_step(runner, adapted, 64))
         first = runner.launch([Chunk(job, 0, 2, range(1), 0) for job in jobs])
         second = runner.launch([Chunk(job, 2, 3, range(0), 1) for job in jobs], first)

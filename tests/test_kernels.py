@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -54,6 +55,18 @@ def test_sampling_kernels_match_their_definitions():
     for poison in (torch.nan, -torch.nan, torch.inf):
         logits[0, 500] = poison
         assert not kernels.log_probability(logits, kernels.pick(logits, settings))[0].isfinite()
+
+
+@pytest.mark.parametrize("width", [5, 64, 1001])
+@pytest.mark.parametrize("name", ["numba", "torch"])
+def test_a_mask_keeps_the_tokens_whose_bits_are_set(name, width):
+    torch.manual_seed(0)
+    logits, allowed = torch.randn(7, width), torch.rand(7, width) < 0.5
+    masks = torch.from_numpy(np.packbits(allowed.numpy(), axis=1, bitorder="little"))
+    expected = torch.where(allowed, logits, -torch.inf)
+    kept = make_kernels(name, "cpu", torch.float32).keep_allowed(logits, masks)
+    assert torch.equal(kept, expected)
+    assert logits.isfinite().all()
 
 
 def test_on_the_cpu_a_reply_is_the_same_to_the_bit_whatever_shares_its_batch(

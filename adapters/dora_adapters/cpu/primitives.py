@@ -46,7 +46,7 @@ MACHINE_TYPES = {
 }
 I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 CACHE_LINE = 64
-RUN = 16  # The floats that `narrow` rounds at once.
+RUN = 16  # The floats that `narrow` and `select_run` take at once.
 # Sums may be reordered, so that they vectorise. NaN and infinity keep their meaning.
 OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 # Numba's cache notices a change to a kernel's own file, but not to the files that it draws on.
@@ -128,6 +128,15 @@ def _narrow_run(b: Any, source: Any, target: Any) -> Any:
     return I64(0)
 
 
+def _select_run(b: Any, mask: Any, source: Any, target: Any) -> Any:
+    run = ir.VectorType(F32, RUN)
+    bits = b.load(b.bitcast(mask, ir.IntType(RUN).as_pointer()), align=1)
+    values = b.load(b.bitcast(source, run.as_pointer()), align=4)
+    kept = b.select(b.bitcast(bits, ir.VectorType(ir.IntType(1), RUN)), values, run(-np.inf))
+    b.store(kept, b.bitcast(target, run.as_pointer()), align=4)
+    return I64(0)
+
+
 def emit_prefetch(b: Any, at: Any) -> Any:
     call_named(b, "llvm.prefetch.p0", ir.VoidType(), at, I32(0), I32(3), I32(1))
     return I64(0)
@@ -173,6 +182,8 @@ from_bits: Callable[[Any], Float] = primitive(
     types.float32, lambda b, bits: b.bitcast(b.trunc(bits, I32), F32)
 )
 to_bits: Callable[[Float], int] = primitive(types.int32, lambda b, value: b.bitcast(value, I32))
+# Copies `RUN` floats, with -inf for each whose bit in the mask is clear.
+select_run: Callable[[Bytes, Floats, Floats], int] = primitive(types.int64, _select_run)
 _as_halves = primitive(types.CPointer(types.int16), lambda b, p: b.bitcast(p, I16.as_pointer()))
 _bfloat16_bits = primitive(types.int16, _round_to_bfloat16)
 _narrowed_run = primitive(types.int64, _narrow_run)

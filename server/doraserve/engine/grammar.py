@@ -7,10 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from doraserve.errors import InvalidRequestError
 from doraserve.model.tokenizer import Vocabulary
 
@@ -24,25 +20,24 @@ STYLE: Any = {"whitespace_pattern": r"[ ]|\n[ \t]{0,20}"}
 class Grammar:
     """One request's place in its grammar."""
 
-    def __init__(self, matcher: "LLMatcher", vocab_size: int) -> None:
-        self._matcher, self._vocab_size = matcher, vocab_size
-        self._consumed = 0
-        self._forbidden = self._mask()
+    def __init__(self, matcher: "LLMatcher") -> None:
+        self._matcher, self._consumed = matcher, 0
+        self._allowed = self._mask()
 
-    def forbidden(self, generated: list[int]) -> Tensor:
+    def allowed(self, generated: list[int]) -> bytes:
         if len(generated) > self._consumed:
             self._matcher.consume_tokens(generated[self._consumed :])
-            self._consumed, self._forbidden = len(generated), self._mask()
-        return self._forbidden
+            self._consumed, self._allowed = len(generated), self._mask()
+        return self._allowed
 
-    def _mask(self) -> Tensor:
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), dtype=np.uint8)
+    def _mask(self) -> bytes:
+        allowed = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             reason = self._matcher.get_error().partition("\n")[0][:300]
             raise InvalidRequestError(
                 f"the JSON schema cannot be enforced: {reason}", "json_schema"
             )
-        return torch.from_numpy(allowed[: self._vocab_size] == 0)
+        return allowed
 
 
 class Grammars:
@@ -70,7 +65,7 @@ class Grammars:
                 raise InvalidRequestError(
                     f"the JSON schema cannot be enforced: {str(error)[:300]}", "json_schema"
                 ) from error
-            return Grammar(LLMatcher(tokenizer, grammar, log_level=0), vocab_size)
+            return Grammar(LLMatcher(tokenizer, grammar, log_level=0))
 
         return await asyncio.wrap_future(self._threads.submit(build))
 

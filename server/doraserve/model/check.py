@@ -108,6 +108,10 @@ def _verify_sampling(kernels: Kernels) -> None:
     send = kernels.operator.send
     logits = send(torch.linspace(0, 40, 300).sin().mul(4).expand(3, -1).contiguous(), torch.float32)
     rows = [[0, 300, 1, 0, 0], [1, 5, 1, 0, 0.5], [0.7, 300, 0.6, 0.1, 0.8]]
+    masks = send(torch.arange(3 * 38).view(3, 38) * 37 % 256, torch.uint8)
+    kept = kernels.keep_allowed(logits, masks)
+    if not torch.equal(kept, Kernels.keep_allowed(kernels, logits, masks)):
+        raise DisagreementError("its grammar masks differ from the definition")
     for settings in (None, send(rows, torch.float32)):
         tokens = kernels.pick(logits, settings)
         logprobs = kernels.log_probability(logits, tokens)

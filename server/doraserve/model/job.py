@@ -54,6 +54,10 @@ class Sampling:
     def has_penalties(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
+    def adjusts(self, draw: int) -> bool:
+        """Whether any logit is moved before the `draw`th token is chosen."""
+        return self.has_penalties or bool(self.logit_bias) or draw < self.min_tokens
+
     def uniform(self, draw: int) -> float:
         """The number in [0, 1) for the `draw`th token. It depends on nothing but the seed."""
         digest = hashlib.blake2b(f"{self.seed} {draw}".encode(), digest_size=3).digest()
@@ -66,8 +70,8 @@ State = dict[nn.Module, tuple[Tensor, ...]]
 class Constraint(Protocol):
     """Limits the tokens that may come next, as a grammar does."""
 
-    def forbidden(self, generated: list[int]) -> Tensor:
-        """True for each token that may not follow `generated`: [vocabulary], on the CPU."""
+    def allowed(self, generated: list[int]) -> bytes:
+        """A bit for each token, lowest first, which is set if the token may follow `generated`."""
 
 
 @dataclass(eq=False, kw_only=True)

@@ -140,6 +140,14 @@ class Kernels:
             out[row : row + rows] = torch.einsum("hgrk,khd->rhgd", weights, values)
         return out.flatten(1)
 
+    def keep_allowed(self, logits: Tensor, masks: Tensor) -> Tensor:
+        """A copy of `logits`, with -inf for each token whose bit in `masks` is clear.
+
+        logits: float32 [rows, vocabulary]. masks: uint8 [rows, ceil(vocabulary / 8)].
+        """
+        bits = masks[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=masks.device) & 1
+        return logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
     def pick(self, logits: Tensor, settings: Tensor | None) -> Tensor:
         """Each row's token. logits: float32 [rows, vocabulary].
 

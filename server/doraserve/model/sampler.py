@@ -53,11 +53,12 @@ class Sampler:
 
     def _draw(self, logits: Tensor, draws: list[tuple[Job, int]]) -> Tensor:
         adjusted = [
-            (row, job, draw)
-            for row, (job, draw) in enumerate(draws)
-            if job.needs_history or job.sampling.logit_bias or draw < job.sampling.min_tokens
+            (row, job, draw) for row, (job, draw) in enumerate(draws) if job.sampling.adjusts(draw)
         ]
-        scores = logits.clone() if adjusted else logits
+        if any(job.constraint for job, _ in draws):
+            scores = self._constrained(logits, [job for job, _ in draws])
+        else:
+            scores = logits.clone() if adjusted else logits
         for row, job, draw in adjusted:
             self._adjust(scores[row], job, draw)
         if all(job.sampling.is_greedy for job, _ in draws):
@@ -69,6 +70,15 @@ class Sampler:
             temperature = 0.0 if s.is_greedy else s.temperature
             settings.append((temperature, top_k, s.top_p, s.min_p, s.uniform(draw)))
         return self._kernels.pick(scores, self._send(settings, torch.float32))
+
+    def _constrained(self, logits: Tensor, jobs: list[Job]) -> Tensor:
+        size, masks = -(-logits.shape[1] // 8), bytearray()
+        for job in jobs:
+            generated = job.tokens[job.prompt_length :]
+            mask = job.constraint.allowed(generated) if job.constraint else b"\xff" * size
+            masks += mask[:size].ljust(size, b"\0")  # Vocabularies differ between adapters.
+        on_host = torch.frombuffer(masks, dtype=torch.uint8).view(-1, size)
+        return self._kernels.keep_allowed(logits, self._send(on_host, torch.uint8))
 
     def _adjust(self, scores: Tensor, job: Job, draw: int) -> None:
         sampling, generated = job.sampling, job.tokens[job.prompt_length :]
@@ -86,6 +96,3 @@ class Sampler:
         if change:
             amounts = self._send(list(change.values()), torch.float32)
             scores.index_add_(0, self._send(list(change)), amounts)
-        if job.constraint is not None:
-            forbidden = self._send(job.constraint.forbidden(generated), torch.bool)
-            scores[: len(forbidden)].masked_fill_(forbidden, -torch.inf)

@@ -103,6 +103,11 @@ class CpuKernels(Kernels):
         )
         return out
 
+    def keep_allowed(self, logits: Tensor, masks: Tensor) -> Tensor:
+        out = output(*logits.shape)
+        sampling.keep_allowed(len(logits), logits, logits.shape[1], masks, out)
+        return out
+
     def pick(self, logits: Tensor, settings: Tensor | None) -> Tensor:
         tokens = torch.empty(len(logits), dtype=torch.int64)
         scratch = None if settings is None else output(*logits.shape)

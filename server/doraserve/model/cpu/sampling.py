@@ -4,15 +4,19 @@ import numpy as np
 
 from dora_adapters.cpu.primitives import (
     ONE,
+    RUN,
     ZERO,
+    Bytes,
     Float,
     Floats,
     Words,
     address,
+    ceil_div,
     exp,
     from_bits,
     inlined,
     largest,
+    select_run,
     to_bits,
 )
 from dora_adapters.cpu.tape import Kernel
@@ -73,6 +77,19 @@ def _first(values: Floats, count: int, peak: Float) -> int:
                 if values[token] >= peak:
                     return token
     return 0
+
+
+@Kernel
+def keep_allowed(row: int, rows: int, logits: Floats, count: int, masks: Bytes, out: Floats) -> int:
+    if row >= rows:
+        return rows
+    values, mask, kept = logits + row * count, masks + row * ceil_div(count, 8), out + row * count
+    whole = count - count % RUN
+    for i in range(0, whole, RUN):
+        select_run(mask + i // 8, values + i, kept + i)
+    for i in range(whole, count):
+        kept[i] = values[i] if mask[i // 8] >> i % 8 & 1 else -np.inf
+    return rows
 
 
 @Kernel
