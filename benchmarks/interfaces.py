@@ -1,20 +1,23 @@
 """What each route, a JSON schema and scraping cost. `python -m benchmarks.interfaces [ROUNDS]`."""
 
 import asyncio
+import random
 import sys
 import tempfile
 import uuid
+from itertools import cycle, islice
 from pathlib import Path
+from statistics import mean, stdev
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.adapters import random_tensors, write_adapters
-from benchmarks.load import completion, drive, interleaved
+from benchmarks.load import completion, drive
 from doraserve.cli.table import print_table
 from tests.models import SMOLLM
 from tests.servers import Server
 
-CLIENTS, TURNS, TOKENS = 8, 6, 64
+CLIENTS, TURNS, TOKENS = 8, 3, 64
 MESSAGES = [{"role": "user", "content": "List the people in a long novel, as JSON."}]
 PERSON = {"properties": {"name": {"type": "string"}, "age": {"type": "integer"}}, "type": "object"}
 SCHEMA = {"type": "array", "items": PERSON | {"required": ["name", "age"]}, "minItems": 50}
@@ -27,7 +30,26 @@ async def scrape(session):
             await response.read()
 
 
-def main(rounds=5):
+def shuffled_rounds(runs, rounds):
+    """Each run's rate in each round. Short rounds in a new order each let drift cancel."""
+    rates = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name in random.sample(list(runs), len(runs)):
+            rates[name].append(runs[name]().rate)
+    return rates
+
+
+def report(rates, baseline):
+    rows = []
+    for name, own in rates.items():
+        shares = [rate / base for rate, base in zip(own, rates[baseline], strict=True)]
+        error = stdev(shares) / len(shares) ** 0.5
+        share = mean(own) / mean(rates[baseline])
+        rows.append([name, f"{mean(own):.0f}", f"{share:.1%}", f"{error:.1%}"])
+    print_table(["interface", "tokens/s", f"of {baseline}", "standard error"], rows)
+
+
+def main(rounds=40):
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, tokenize=False)
     tensors = random_tensors(
@@ -41,6 +63,7 @@ def main(rounds=5):
         with Server(SMOLLM, Path(scratch), *flags) as server:
             drive(server.url, [completion([1], name, 2) for name in names], 32)
             server.generate(prompt=prompt, json_schema=SCHEMA, max_tokens=1)
+            adapters = cycle(names)
 
             def runner(path, body, beside=None):
                 field = "adapter" if path == "/generate" else "model"
@@ -50,7 +73,7 @@ def main(rounds=5):
                     return path, body | own
 
                 return lambda: drive(
-                    server.url, map(call, names[:CLIENTS] * TURNS), CLIENTS, beside
+                    server.url, map(call, islice(adapters, CLIENTS * TURNS)), CLIENTS, beside
                 )
 
             chat = {"messages": MESSAGES, "ignore_eos": True}
@@ -59,14 +82,13 @@ def main(rounds=5):
                 "/generate, streamed": runner("/generate", plain | {"stream": True}),
                 "/v1/completions": runner("/v1/completions", plain),
                 "/v1/completions, streamed": runner("/v1/completions", plain | stream),
+                "/v1/chat/completions": runner("/v1/chat/completions", chat),
                 "/v1/chat/completions, streamed": runner("/v1/chat/completions", chat | stream),
                 "JSON schema": runner("/generate", {"prompt": prompt, "json_schema": SCHEMA}),
                 "top_p 0.9": runner("/generate", plain | {"top_p": 0.9}),
                 "scraped every 50 ms": runner("/generate", plain, scrape),
             }
-            rates = {name: result.rate for name, result in interleaved(runs, int(rounds)).items()}
-    rows = [[name, f"{r:.0f}", f"{r / rates['/generate']:.1%}"] for name, r in rates.items()]
-    print_table(["interface", "tokens/s", "of /generate"], rows)
+            report(shuffled_rounds(runs, int(rounds)), "/generate")
 
 
 if __name__ == "__main__":

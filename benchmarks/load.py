@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise, repeat
 
 import aiohttp
+import uvloop
 
 
 @dataclass
@@ -68,21 +69,23 @@ def drive(url, calls, clients, beside=None, starts=None):
                 background.result()
         return result
 
-    return asyncio.run(run())
+    return uvloop.run(run())
 
 
 async def _call(session, path, body, result):
-    started, moments, last = time.perf_counter(), [], None
+    started, moments, last, rest = time.perf_counter(), [], None, b""
     async with session.post(path, json=body) as response:
         if not response.ok:
             raise RuntimeError(f"{response.status}: {await response.text()}")
         if not body.get("stream"):
             last = await response.read()
-        while event := await response.content.readuntil(b"\n\n"):
-            if event.startswith(b"data: {"):
-                last = event[6:]
-                if b'"choices":[]' not in event:
-                    moments.append(time.perf_counter())
+        while data := await response.content.readany():
+            *events, rest = (rest + data).split(b"\n\n")
+            for event in events:
+                if event.startswith(b"data: {"):
+                    last = event[6:]
+                    if b'"choices":[]' not in event:
+                        moments.append(time.perf_counter())
     result.tokens += json.loads(last)["usage"]["completion_tokens"]
     result.first_tokens += [moment - started for moment in moments[:1]]
     result.gaps += [later - earlier for earlier, later in pairwise(moments)]
