@@ -4,8 +4,9 @@ import asyncio
 import random
 import sys
 import tempfile
+import time
 import uuid
-from itertools import cycle, islice
+from itertools import count, cycle, islice
 from pathlib import Path
 from statistics import mean, stdev
 
@@ -24,8 +25,8 @@ SCHEMA = {"type": "array", "items": PERSON | {"required": ["name", "age"]}, "min
 
 
 async def scrape(session):
-    while True:
-        await asyncio.sleep(0.05)
+    for due in count(time.monotonic(), 0.05):
+        await asyncio.sleep(due - time.monotonic())
         async with session.get("/metrics", raise_for_status=True) as response:
             await response.read()
 
