@@ -25,7 +25,7 @@ SCHEMA = {"type": "array", "items": PERSON | {"required": ["name", "age"]}, "min
 
 
 async def scrape(session):
-    for due in count(time.monotonic(), 0.05):
+    for due in count(time.monotonic() + 0.025, 0.05):
         await asyncio.sleep(due - time.monotonic())
         async with session.get("/metrics", raise_for_status=True) as response:
             await response.read()
