@@ -6,11 +6,10 @@ import time
 import uuid
 from typing import Any
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from doraserve.api.errors import error_response
-from doraserve.api.operations import metrics
 from doraserve.api.service import Service
 from doraserve.engine.generation import Generation
 from doraserve.errors import DoraserveError
@@ -27,9 +26,6 @@ class Access:
         self._app, self._service = app, service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (scope.get("method"), scope.get("path")) == ("GET", "/metrics"):
-            # Gateways scrape every 50 ms, and routing would cost as much as the answer.
-            return await (await metrics(Request(scope)))(scope, receive, send)
         if scope["type"] != "http" or scope["path"] in UNLOGGED:
             return await self._app(scope, receive, send)
         service, started, status = self._service, time.monotonic(), CLIENT_LEFT

@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from doraserve.api import admin, console, generate, insight, operations
 from doraserve.api.access import Access
@@ -11,7 +12,7 @@ from doraserve.api.openai import chat, completions, models
 from doraserve.api.service import Service
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service) -> ASGIApp:
     app = FastAPI(
         title="doraserve",
         summary="Many DoRA and LoRA adapters, served from one frozen model.",
@@ -23,4 +24,4 @@ def create_app(service: Service) -> FastAPI:
         app.include_router(module.router)
     handle_errors(app)
     app.add_middleware(Access, service=service)
-    return app
+    return operations.scrapes_first(app, service)

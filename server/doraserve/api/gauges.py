@@ -55,10 +55,15 @@ def _for_gateways(engine: Engine) -> Iterator[Family]:
     room = free * len(device) // device.used if device.used else len(waiting) + 1
     adapters = {
         "max_lora": str(len(running) + room),
-        "running_lora_adapters": ",".join(running),
+        "running_lora_adapters": _listed(running),
         "waiting_lora_adapters": ",".join(waiting),
     }
     yield _one("vllm:lora_requests_info", "Adapters on the device.", int(time.time()), adapters)
+
+
+@lru_cache(maxsize=1)
+def _listed(names: frozenset[str]) -> str:
+    return ",".join(sorted(names))
 
 
 def _residency(engine: Engine) -> Iterator[Family]:

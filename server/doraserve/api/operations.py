@@ -2,9 +2,10 @@
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from doraserve.api.errors import DOCUMENTED
-from doraserve.api.service import service_of
+from doraserve.api.service import Service, service_of
 from doraserve.errors import UnavailableError
 
 router = APIRouter(tags=["Operations"], responses=DOCUMENTED)
@@ -29,4 +30,18 @@ async def ready(request: Request) -> dict[str, str]:
 @router.get("/metrics", response_class=Response)
 async def metrics(request: Request) -> Response:
     """In Prometheus' text format."""
-    return Response(service_of(request).metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return _scrape(service_of(request))
+
+
+def scrapes_first(app: ASGIApp, service: Service) -> ASGIApp:
+    """Gateways scrape every 50 ms, and middleware and routing cost more than the answer does."""
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        is_scrape = (scope.get("method"), scope.get("path")) == ("GET", "/metrics")
+        await (_scrape(service) if is_scrape else app)(scope, receive, send)
+
+    return answer
+
+
+def _scrape(service: Service) -> Response:
+    return Response(service.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -96,7 +96,7 @@ class Catalog:
         self._tasks = SharedTasks()
         self._analysing = asyncio.Lock()  # Each analysis holds an adapter's files in memory.
         self._named: dict[str, list[str]] = {}  # By digest.
-        self._on_device: tuple[int, Collection[str]] | None = None
+        self._on_device: tuple[int, frozenset[str]] | None = None
         self._wanted: dict[str, bool] = {}
         self._arranged = self._store.records
         self._merged_by_flag = set(options.merge)
@@ -226,12 +226,12 @@ class Catalog:
                     raise StoreError(f"the files of {name} have left the store; load it again")
                 return await self.library.analyse(files)
 
-    def on_device(self) -> Collection[str]:
+    def on_device(self) -> frozenset[str]:
         """The names whose versions are on the device. Gateways ask twenty times a second."""
         tier = self.library.residency.tiers["device"]
         if self._on_device is None or self._on_device[0] != tier.changes:
             names = (name for v in tier for name in self._named.get(v.summary.digest, ()))
-            self._on_device = tier.changes, dict.fromkeys(names)
+            self._on_device = tier.changes, frozenset(names)
         return self._on_device[1]
 
     def _entry(self, name: str) -> Entry:
