@@ -1,4 +1,4 @@
-"""What each route, a JSON schema and scraping cost. `python -m benchmarks.interfaces [ROUNDS]`."""
+"""What each route, a JSON schema and scraping cost. `python -m benchmarks.interfaces [PAIRS]`."""
 
 import asyncio
 import random
@@ -8,17 +8,17 @@ import time
 import uuid
 from itertools import count, cycle, islice
 from pathlib import Path
-from statistics import mean, stdev
+from statistics import median
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.adapters import random_tensors, write_adapters
-from benchmarks.load import completion, drive
+from benchmarks.load import completion, drive, percentile
 from doraserve.cli.table import print_table
 from tests.models import SMOLLM
 from tests.servers import Server
 
-CLIENTS, TURNS, TOKENS = 8, 3, 64
+CLIENTS, TOKENS = 8, 64
 MESSAGES = [{"role": "user", "content": "List the people in a long novel, as JSON."}]
 PERSON = {"properties": {"name": {"type": "string"}, "age": {"type": "integer"}}, "type": "object"}
 SCHEMA = {"type": "array", "items": PERSON | {"required": ["name", "age"]}, "minItems": 50}
@@ -31,26 +31,23 @@ async def scrape(session):
             await response.read()
 
 
-def shuffled_rounds(runs, rounds):
-    """Each run's rate in each round. Short rounds in a new order each let drift cancel."""
-    rates = {name: [] for name in runs}
-    for _ in range(rounds):
-        for name in random.sample(list(runs), len(runs)):
-            rates[name].append(runs[name]().rate)
-    return rates
+def compare(run, baseline, pairs):
+    """`run`'s median rate, its median share of `baseline`'s, and that share's 95% interval.
+
+    A shared host slows down for seconds at a time. So rounds are short, and each is compared
+    with one of the baseline just before or after it.
+    """
+    rates, shares = [], []
+    for _ in range(pairs):
+        rate = {each: each().rate for each in random.sample([run, baseline], 2)}
+        rates.append(rate[run])
+        shares.append(rate[run] / rate[baseline])
+    resampled = [median(random.choices(shares, k=pairs)) for _ in range(2000)]
+    low, high = percentile(resampled, 0.025), percentile(resampled, 0.975)
+    return f"{median(rates):.0f}", f"{median(shares):.1%}", f"{low:.1%} to {high:.1%}"
 
 
-def report(rates, baseline):
-    rows = []
-    for name, own in rates.items():
-        shares = [rate / base for rate, base in zip(own, rates[baseline], strict=True)]
-        error = stdev(shares) / len(shares) ** 0.5
-        share = mean(own) / mean(rates[baseline])
-        rows.append([name, f"{mean(own):.0f}", f"{share:.1%}", f"{error:.1%}"])
-    print_table(["interface", "tokens/s", f"of {baseline}", "standard error"], rows)
-
-
-def main(rounds=40):
+def main(pairs=100):
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, tokenize=False)
     tensors = random_tensors(
@@ -74,12 +71,13 @@ def main(rounds=40):
                     return path, body | own
 
                 return lambda: drive(
-                    server.url, map(call, islice(adapters, CLIENTS * TURNS)), CLIENTS, beside
+                    server.url, map(call, islice(adapters, CLIENTS)), CLIENTS, beside
                 )
 
             chat = {"messages": MESSAGES, "ignore_eos": True}
+            baseline = runner("/generate", plain)
             runs = {
-                "/generate": runner("/generate", plain),
+                "/generate, as a control": runner("/generate", plain),
                 "/generate, streamed": runner("/generate", plain | {"stream": True}),
                 "/v1/completions": runner("/v1/completions", plain),
                 "/v1/completions, streamed": runner("/v1/completions", plain | stream),
@@ -89,7 +87,8 @@ def main(rounds=40):
                 "top_p 0.9": runner("/generate", plain | {"top_p": 0.9}),
                 "scraped every 50 ms": runner("/generate", plain, scrape),
             }
-            report(shuffled_rounds(runs, int(rounds)), "/generate")
+            rows = [[name, *compare(run, baseline, int(pairs))] for name, run in runs.items()]
+    print_table(["interface", "tokens/s", "of /generate", "95% interval"], rows)
 
 
 if __name__ == "__main__":
