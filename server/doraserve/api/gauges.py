@@ -79,9 +79,7 @@ def _residency(engine: Engine) -> Iterator[Family]:
     yield _by_tier("doraserve_adapter_evictions_total", "Evictions.", evicted)
     yield _one("doraserve_adapter_loads_total", "Versions read and prepared.", library.loads)
     yield _one("doraserve_preemptions_total", "Requests set back.", engine.load.preemptions)
-    dtype = str(kernels.dtype).removeprefix("torch.")
-    about = {"kernels": kernels.name, "device": str(kernels.device), "dtype": dtype}
-    yield _one("doraserve_info", "What serves.", 1, about)
+    yield _one("doraserve_info", "What serves.", 1, kernels.description)
     fell_back = engine.loaded.fallback is not None
     yield _one("doraserve_kernel_fallback", "1 if a fast path failed its check.", fell_back)
 

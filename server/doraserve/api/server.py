@@ -74,9 +74,7 @@ def _announce(engine: Engine, listener: socket.socket) -> None:
     loaded, (host, port, *_) = engine.loaded, listener.getsockname()
     kernels, budgets = loaded.runner.model.kernels, loaded.budgets
     fields = {
-        "device": str(kernels.device),
-        "dtype": str(kernels.dtype).removeprefix("torch."),
-        "kernels": kernels.name,
+        **kernels.description,
         "context": loaded.max_length,
         "kv_tokens": loaded.pages * kernels.page_size,
         "adapter_memory": format_size(budgets.adapters),

@@ -62,6 +62,8 @@ class Kernels:
     def __init__(self, operator: Operator) -> None:
         self.operator = operator
         self.device, self.dtype = operator.device, operator.dtype
+        dtype = str(self.dtype).removeprefix("torch.")
+        self.description = {"device": str(self.device), "dtype": dtype, "kernels": self.name}
 
     def query_rows(self, group: int) -> int:
         """The most rows in a `QueryTile`, where `group` query heads share a key head."""
