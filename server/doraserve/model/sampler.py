@@ -74,9 +74,11 @@ class Sampler:
     def _constrained(self, logits: Tensor, jobs: list[Job]) -> Tensor:
         size, masks = -(-logits.shape[1] // 8), bytearray()
         for job in jobs:
-            generated = job.tokens[job.prompt_length :]
-            mask = job.constraint.allowed(generated) if job.constraint else b"\xff" * size
-            masks += mask[:size].ljust(size, b"\0")  # Vocabularies differ between adapters.
+            if job.constraint:
+                mask = job.constraint.allowed(job.tokens[job.prompt_length :])
+                masks += mask[:size].ljust(size, b"\0")  # Vocabularies differ between adapters.
+            else:
+                masks += b"\xff" * size
         on_host = torch.frombuffer(masks, dtype=torch.uint8).view(-1, size)
         return self._kernels.keep_allowed(logits, self._send(on_host, torch.uint8))
 
