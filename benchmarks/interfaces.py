@@ -25,6 +25,7 @@ SCHEMA = {"type": "array", "items": PERSON | {"required": ["name", "age"]}, "min
 
 
 async def scrape(session):
+    """Every 50 ms. It starts half a beat in, as a gateway would on average."""
     for due in count(time.monotonic() + 0.025, 0.05):
         await asyncio.sleep(due - time.monotonic())
         async with session.get("/metrics", raise_for_status=True) as response:
